@@ -1,8 +1,44 @@
 """What the three long-running commands share."""
 
+import logging
 import os
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpusleuth_core.errors import BadInput, SleuthError
+from gpusleuth_core.transport import DEFAULT_HTTP_PORT, address
+
+if TYPE_CHECKING:
+    from gpusleuth_core.vitals import Vitals
+
+log = logging.getLogger(__name__)
+
+
+class Logs(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Http = Annotated[
+    str,
+    typer.Option(
+        metavar="HOST:PORT",
+        envvar="GPUSLEUTH_HTTP",
+        help="Serve /healthz, /readyz and /metrics here. By default, nowhere.",
+    ),
+]
+LogFormat = Annotated[
+    Logs,
+    typer.Option(
+        envvar="GPUSLEUTH_LOG_FORMAT", case_sensitive=False, help="json logs one object a line."
+    ),
+]
 
 
 def prepare_service() -> threading.Event:
@@ -15,3 +51,36 @@ def prepare_service() -> threading.Event:
         # From a new thread: the interrupted one may be holding the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     return stop
+
+
+@contextmanager
+def running_service(
+    name: str, http: str, log_format: Logs
+) -> Iterator[tuple[threading.Event, "Vitals"]]:
+    """Enter it before the service's own imports, so that it answers probes while those load."""
+    from gpusleuth_core.json_logs import log_as_json
+    from gpusleuth_core.vitals import Vitals
+    from gpusleuth_core.vitals_server import serving_vitals
+
+    stop, vitals = prepare_service(), Vitals()
+    vitals.ready_when("it is stopping", lambda: not stop.is_set())
+    with ExitStack() as resources:
+        if log_format is Logs.JSON:
+            log_as_json(name)
+            resources.enter_context(_logging_failure())
+        if http.strip():
+            resources.enter_context(serving_vitals(address(http, DEFAULT_HTTP_PORT), vitals))
+        yield stop, vitals
+
+
+@contextmanager
+def _logging_failure() -> Iterator[None]:
+    """A service's last line matters most, so it must parse like the others."""
+    try:
+        yield
+    except SleuthError as error:
+        log.error("%s", error)
+        raise typer.Exit(2 if isinstance(error, BadInput) else 1) from error
+    except Exception as error:
+        log.exception("Unexpected failure (%r); please report it.", error)
+        raise typer.Exit(1) from error

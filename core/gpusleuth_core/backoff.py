@@ -2,9 +2,14 @@
 
 import logging
 import random
+import threading
+from weakref import WeakSet
 
 _FIRST_SECONDS = 0.2
 LONGEST_SECONDS = 5.0
+
+_lock = threading.Lock()
+_all: WeakSet["Backoff"] = WeakSet()
 
 
 class Backoff:
@@ -13,6 +18,13 @@ class Backoff:
     def __init__(self, log: logging.Logger, activity: str) -> None:
         self._log, self._activity = log, activity
         self._ceiling = 0.0
+        self.part = log.name.rpartition(".")[2]
+        with _lock:
+            _all.add(self)
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._ceiling)
 
     def failed(self, reason: object) -> float:
         """Seconds to wait."""
@@ -25,3 +37,12 @@ class Backoff:
         if self._ceiling:
             self._log.info("%s works again.", self._activity)
         self._ceiling = 0.0
+
+
+def outages() -> dict[str, int]:
+    """How many activities of each module are waiting to try again."""
+    counts: dict[str, int] = {}
+    with _lock:
+        for backoff in _all:
+            counts[backoff.part] = counts.get(backoff.part, 0) + backoff.is_failing
+    return counts
