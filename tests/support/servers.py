@@ -17,29 +17,34 @@ from support.waiting import eventually
 PACKAGES = (
     "etcd==3.4.16",
     "kubernetes-client==1.34.3",
+    "kubernetes-helm==4.2.0",
     "kubernetes-server==1.34.3",
     "redis-server==8.8.0",
 )
 
 
-async def _install(prefix):
+async def _install(prefix, packages):
     from rattler import Gateway, VirtualPackage, install, solve
 
     gateway = Gateway(cache_dir=CACHE / "conda" / "index")
     virtual = VirtualPackage.detect()
-    records = await solve(["conda-forge"], PACKAGES, gateway=gateway, virtual_packages=virtual)
+    records = await solve(["conda-forge"], packages, gateway=gateway, virtual_packages=virtual)
     await install(records, prefix, cache_dir=CACHE / "conda" / "packages", show_progress=False)
 
 
 @cache
-def program(name):
-    prefix = CACHE / "servers"
+def installed(folder, packages):
+    prefix = CACHE / folder
     record = prefix / "installed"
     with one_at_a_time(prefix):
-        if not record.exists() or record.read_text() != repr(PACKAGES):
-            asyncio.run(_install(prefix))
-            record.write_text(repr(PACKAGES))
-    return prefix / "bin" / name
+        if not record.exists() or record.read_text() != repr(packages):
+            asyncio.run(_install(prefix, packages))
+            record.write_text(repr(packages))
+    return prefix
+
+
+def program(name):
+    return installed("servers", PACKAGES) / "bin" / name
 
 
 def free_port():
