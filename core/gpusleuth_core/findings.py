@@ -13,6 +13,7 @@ from gpusleuth_core.batches import JobId
 GROUP = "gpusleuth.io"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
+TIMELINE = f"{GROUP}/timeline"  # An annotation.
 _LABEL_LIMIT = 63
 
 
@@ -106,12 +107,43 @@ class Status(_Part, frozen=True, kw_only=True):
     action: str
 
 
+class _Metadata(_Part, frozen=True):
+    name: str
+    namespace: str = ""
+    annotations: dict[str, str] | None = None
+
+
+class _Job(_Part, frozen=True):
+    kind: str
+    name: str
+
+
+class _Spec(_Part, frozen=True):
+    job: _Job
+
+
+class _Resource(_Part, frozen=True):
+    metadata: _Metadata
+    spec: _Spec
+    status: Status
+
+
 class Finding(_Part, frozen=True):
     """One incident of one job. Its name stays the same from Active to Resolved."""
 
     name: str
     job: JobId
     status: Status
+    timeline: str = ""  # Packed, as gpusleuth_core.timelines describes.
+
+    @classmethod
+    def of(cls, resource: object) -> "Finding":
+        """Raises msgspec.ValidationError. The resource does not hold the job's uid."""
+        found = msgspec.convert(resource, _Resource)
+        metadata, job = found.metadata, found.spec.job
+        timeline = (metadata.annotations or {}).get(TIMELINE, "")
+        identity = JobId(metadata.namespace, job.kind, job.name, "")
+        return cls(metadata.name, identity, found.status, timeline)
 
     def resolved(self, unix_seconds: float, remark: str = "") -> "Finding":
         status = msgspec.structs.replace(
@@ -120,7 +152,7 @@ class Finding(_Part, frozen=True):
             resolved_at=timestamp(unix_seconds),
             summary=f"{self.status.summary} {remark}".rstrip(),
         )
-        return Finding(self.name, self.job, status)
+        return msgspec.structs.replace(self, status=status)
 
     def resource(self) -> dict[str, Any]:
         labels = {
@@ -134,6 +166,8 @@ class Finding(_Part, frozen=True):
         }
         if self.job.namespace:
             metadata["namespace"] = self.job.namespace
+        if self.timeline:
+            metadata["annotations"] = {TIMELINE: self.timeline}
         return {
             "apiVersion": API_VERSION,
             "kind": "GPUAnomaly",
@@ -146,6 +180,12 @@ class Finding(_Part, frozen=True):
 def timestamp(unix_seconds: float) -> str:
     text = datetime.fromtimestamp(unix_seconds, UTC).isoformat(timespec="milliseconds")
     return text.replace("+00:00", "Z")
+
+
+def seconds_of(text: str) -> float:
+    """The reverse of `timestamp`. Raises ValueError."""
+    moment = datetime.fromisoformat(text)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
 def _digest(text: str) -> str:
