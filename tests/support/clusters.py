@@ -124,7 +124,10 @@ class Cluster:
         self.kubectl("apply", "-f", ROOT / "crds")
         self.kubectl("wait", "--for=condition=Established", "-f", ROOT / "crds")
         # This also renews kubectl's cached list of resources, which predates the definitions.
-        eventually(lambda: self.kubectl("api-resources").count("gpusleuth.io/") == 2, "discovery")
+        count = len(list((ROOT / "crds").glob("*.yaml")))
+        eventually(
+            lambda: self.kubectl("api-resources").count("gpusleuth.io/") == count, "discovery"
+        )
 
     def grant_permissions(self):
         path = "/apis/rbac.authorization.k8s.io/v1"
