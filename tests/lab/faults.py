@@ -75,15 +75,14 @@ def _traffic(rig, source, target):
 
 
 @contextmanager
-def packet_loss(rig, rank):
-    """The rank's link loses some of what the rank sends."""
+def _packet_loss(namespace, interface):
     with ExitStack() as rule:
 
         def dial(level):
             rule.close()
             if level:
                 chosen = f"numgen random mod 100 < {round(_between(10, 22, level))}"
-                rule.enter_context(rig.node.losing(1, f"iifname port{rank} {chosen}"))
+                rule.enter_context(namespace.losing(1, f"iifname {interface} {chosen}"))
 
         yield dial
 
@@ -150,8 +149,9 @@ class Fault(NamedTuple):
 
 
 _ALL_SHAPES = ("spikes", "drift", "first-step", "pair")
-_hang = partial(Fault, targets=_with_peers, seconds=16, stops_job=True)
+_hang = partial(Fault, targets=_with_peers, seconds=14, stops_job=True)
 _crowding = partial(Fault, Cause.NIC_CONTENTION, targets=_with_peers, shapes=("spikes", "pair"))
+_losing = partial(Fault, Cause.NETWORK_FAULT, targets=_with_peers)
 _loading = partial(Fault, Cause.DATA_LOADER_STALL, targets=lambda workload: workload.loaders)
 REAL_FAULTS = {
     "cpu-neighbour": Fault(Cause.CPU_INTERFERENCE, cpu_neighbour, shapes=_ALL_SHAPES),
@@ -160,7 +160,8 @@ REAL_FAULTS = {
     "disk-load": Fault(Cause.DISK_IO, disk_load, lambda w: w.disk_readers, shapes=_ALL_SHAPES),
     "traffic-out": _crowding(lambda rig, rank: _traffic(rig, rank, OUTSIDE)),
     "traffic-in": _crowding(lambda rig, rank: _traffic(rig, OUTSIDE, rank)),
-    "packet-loss": Fault(Cause.NETWORK_FAULT, packet_loss, _with_peers),
+    "packet-loss": _losing(lambda rig, rank: _packet_loss(rig.node, f"port{rank}")),
+    "packet-loss-in": _losing(lambda rig, rank: _packet_loss(rig.places[rank], "eth0")),
     "link-down": _hang(Cause.NETWORK_FAULT, link_down),
     "gc-churn": Fault(Cause.PYTHON_GC, gc_churn, shapes=("drift", "pair")),
     "slow-store": _loading(slow_store, shapes=_ALL_SHAPES),
@@ -169,7 +170,7 @@ REAL_FAULTS = {
         Cause.WORKLOAD_IMBALANCE, extra_work, _with_peers, shapes=("drift", "first-step")
     ),
     "stopped-rank": _hang(Cause.RANK_STALLED, stopped_rank),
-    "killed-rank": _hang(Cause.RANK_EXITED, killed_rank, seconds=10, ends_run=True),
+    "killed-rank": _hang(Cause.RANK_EXITED, killed_rank, seconds=6, ends_run=True),
     "mismatch": _hang(Cause.COLLECTIVE_MISMATCH, mismatch, ends_run=True),
 }
 ACTED_FAULTS = {

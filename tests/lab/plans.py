@@ -11,13 +11,16 @@ from lab.workloads import WORKLOADS, Workload
 
 # The workloads of each set, in turn. One in brackets gets an innocent run.
 SETS = {
-    "tuning": "cnn mlp cnn mlp cnn (cnn) mlp (mlp)",
-    "heldout": "transformer pipeline server transformer pipeline (server) "
-    "transformer pipeline (transformer) transformer pipeline server "
-    "pipeline transformer (pipeline)",
+    "tuning": "cnn mlp classifier cnn mlp (cnn) (classifier) (mlp)",
+    "heldout": "transformer pipeline sharded server transformer pipeline sharded "
+    "transformer pipeline sharded server transformer pipeline sharded "
+    "(server) (transformer) (pipeline)",
     "stand-ins": "accelerated",
+    "healthy": "(transformer) (cnn) (pipeline) (classifier)",
 }
-_RUN_SECONDS = 103  # From the first step.
+_RUN_SECONDS = 160  # From the first step.
+# The "healthy" set's runs are long, and light enough to run side by side.
+_HEALTHY_SECONDS, _HEALTHY_SLACK = 2700, 12
 _SHAPE_SECONDS = {"spikes": 10, "drift": 16, "first-step": 14, "innocent": 5, "restart": 6}
 _SHARE_SHAPED = 0.35
 
@@ -27,7 +30,7 @@ class Plan(NamedTuple):
     workload: Workload
     episodes: list[Episode]
     lead_in: float = 14
-    rest: float = 6
+    rest: float = 5.5
 
     def rest_after(self, episode):
         """A job that has yet to be seen healthy gets as long as any other."""
@@ -132,4 +135,9 @@ def plans(set_name, seed):
     for number, entry in enumerate(itertools.cycle(SETS[set_name].split())):
         workload = WORKLOADS[entry.strip("()")]
         deal = dealer.innocent if entry.startswith("(") else dealer.faulty
-        yield deal(f"{seed}-{number:02}-{workload.name}", workload)
+        plan = deal(f"{seed}-{number:02}-{workload.name}", workload)
+        if set_name == "healthy":
+            pause = _HEALTHY_SECONDS / (len(plan.episodes) + 1)
+            slack = workload._replace(slack=_HEALTHY_SLACK)
+            plan = plan._replace(workload=slack, lead_in=pause, rest=pause)
+        yield plan

@@ -127,6 +127,7 @@ class Rig:
 
     def _command(self, rank):
         variables = {"LAB_RUN": self.folder, "LAB_DATA": DATA, "LAB_VOLUME": self.volumes[rank]}
+        variables["LAB_SLACK"] = self.workload.slack
         if self.workload.ranks > 1:
             variables |= {"RANK": rank, "WORLD_SIZE": self.workload.ranks}
             variables |= {"MASTER_ADDR": address(0), "MASTER_PORT": 29500}

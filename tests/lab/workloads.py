@@ -12,6 +12,7 @@ class Workload(NamedTuple):
     loaders: tuple[int, ...]  # Ranks that have a DataLoader.
     workers: int = 0
     has_stand_ins: bool = False
+    slack: float = 1  # How many times less CPU it uses than at full speed.
 
 
 _BOTH = (0, 1)
@@ -22,6 +23,8 @@ WORKLOADS = {
         Workload("cnn", 2, 0.85, _BOTH, _BOTH, _BOTH, workers=2),
         Workload("transformer", 2, 0.75, _BOTH, _BOTH, _BOTH),
         Workload("pipeline", 2, 0.65, (0,), (0,), (0,)),
+        Workload("sharded", 2, 0.8, _BOTH, _BOTH, _BOTH),
+        Workload("classifier", 1, 0.4, (0,), (0,), ()),
         Workload("server", 1, 0.5, (0,), (0,), ()),
         Workload("accelerated", 2, 0.1, (), (), (), has_stand_ins=True),
     )
