@@ -116,6 +116,19 @@ def counter(namespace, interface, direction, name="bytes"):
 
 
 class TestInterfaces:
+    def test_a_firewalls_drops_go_to_the_pod_on_whose_link_they_fall(self, cluster):
+        datagrams = "udp dport 9000"
+        with our_batches(cluster) as seen:
+            with cluster.node.losing(5, f"iifname vethours {datagrams}"):
+                run(cluster.rank, f"send('{FAR}', 50)")
+            with cluster.pod.losing(4, datagrams):
+                run(cluster.peer, f"send('{POD}', 20)")
+            with cluster.node.losing(1, f"iifname vethsecret {datagrams}"):
+                run(cluster.theirs, f"send('{FAR}', 30)")
+        assert seen.total(network.FILTER_DROPS, cluster.rank.pid, "net1") == 10 + 5
+        assert not seen.readings(network.FILTER_DROPS)
+        assert not seen.readings(network.FILTER_DROPS, cluster.host_rank.pid)
+
     def test_bytes_go_to_the_pod_and_the_nic_and_no_other_pod_is_named(self, cluster):
         with our_batches(cluster) as seen:
             run(cluster.rank, f"send('{FAR}', 50)")

@@ -93,6 +93,49 @@ def test_a_model_compiled_by_inductor(tmp_path):
             assert_matches(truth, steps, Step.TRAINING, TRAINING_PHASES)
 
 
+def test_a_steps_work_is_its_products_multiply_adds():
+    source = """
+        import time, torch
+        layers = torch.nn.Conv2d(3, 4, 1), torch.nn.Flatten(), torch.nn.Linear(16, 5)
+        model = torch.nn.Sequential(*layers).requires_grad_(False)
+        scale = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([scale], lr=0)
+        print("ready")
+        while True:
+            for rows in (2, 6):
+                (model(torch.ones(rows, 3, 2, 2)) * scale).sum().backward()
+                optimizer.step()
+                time.sleep(0.02)
+    """
+    with python_child(source, env={"RANK": "0"}) as job, observe(job.pid, only=["steps"]) as seen:
+        job.hear()
+        eventually(lambda: sum(bool(step.work) for step in seen.steps()) > 10, "steps with work")
+    per_row = 2 * 2 * 3 * 4 + 16 * 5
+    assert {step.work for step in seen.steps()} - {0} == {2 * per_row, 6 * per_row}
+
+
+def test_a_server_handles_requests_outside_its_model_but_not_while_it_sleeps():
+    source = """
+        import time, torch
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+        print("ready")
+        while True:
+            start = time.monotonic()
+            while time.monotonic() < start + 0.02:
+                pass
+            with torch.no_grad():
+                model(torch.ones(3, 4))
+            time.sleep(0.2)
+    """
+    only = ["steps", "scheduler"]
+    with python_child(source, env={"RANK": "0"}) as job, observe(job.pid, only=only) as seen:
+        job.hear()
+        eventually(lambda: len(seen.steps()) > 5, "a server's steps", timeout=60)
+    for step in seen.steps():
+        assert step.work == 3 * (4 * 4 + 4 * 2)
+        assert 0.02 <= total([step], "handling") < total([step], "duration") - 0.195
+
+
 def test_the_rank_that_is_on_time_is_the_one_that_waits(distributed):
     (truth, on_time), (_, late) = run("late_peer", *distributed)
     extra = total(on_time, "communication_wait") - total(late, "communication_wait")

@@ -44,6 +44,13 @@ ERRORS = Signal(
     "Damaged packets received, and packets that could not be sent",
     subject="interface",
 )
+FILTER_DROPS = Signal(
+    "nic.filter_drops",
+    Form.AMOUNT,
+    "packets",
+    "Packets that netfilter or a tc filter dropped, sent if there were any",
+    subject="interface",
+)
 QUEUE_DROPS = Signal(
     "nic.queue_drops",
     Form.AMOUNT,

@@ -10,6 +10,19 @@ COMMUNICATION_WAIT = Signal(
     "step.communication_wait", Form.STEP, "s", "Time blocked on a collective, a send or a receive"
 )
 OPTIMIZER = Signal("step.optimizer", Form.STEP, "s", "Time in the optimizer's step and zero_grad")
+HANDLING = Signal(
+    "step.handling",
+    Form.STEP,
+    "s",
+    "A server's time outside its model, less its waits for requests",
+)
+WORK = Signal(
+    "step.work",
+    Form.STEP,
+    "multiply-adds",
+    "Size of the matrix products and convolutions, in the steps that were sampled",
+    Bad.NEITHER,
+)
 OPERATOR_CALLS = Signal(
     "torch.operator_calls", Form.AMOUNT, "calls", "Calls of an operator", Bad.NEITHER, "operator"
 )

@@ -15,7 +15,7 @@ from gpusleuth_agent.bpf.libbpf import checked, library
 from gpusleuth_agent.bpf.maps import Key, Map, Ring, Value
 
 UPROBE_MULTI = 48  # enum bpf_attach_type
-_SHARED_MAPS = ("watched", "gates", "alarms")
+_SHARED_MAPS = ("watched", "gates", "alarms", "thread_waits")
 
 
 class BpfObject:

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
 // Owns the maps that all objects share.
 #include "uprobe.h"
+#include "waits.h"
 
 // A loader worker is its rank's from its first instruction, not from when the agent notices it.
 SEC("tp_btf/sched_process_fork")

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
 // How long watched threads wait for a CPU, who held it meanwhile, and how busy each CPU is.
 #include "timeline.h"
+#include "waits.h"
 
 #define KERNEL_THREAD 0x00200000 // PF_KTHREAD
+#define INTERRUPTIBLE 1 // TASK_INTERRUPTIBLE
 #define TURNS 16
 #define LONGEST_SPAN_TICKS 128
 
@@ -43,9 +45,6 @@ MAP_WITH_FLAGS(ranks, HASH, u32, struct rank, 1024, NO_PREALLOC);
 struct taker { u32 rank, holder, pid; char name[16]; };
 MAP(taken, HASH, struct taker, u64, 4096);
 
-struct waiting { u64 since; u32 cpu; };
-THREAD_MAP(threads, struct waiting);
-
 // Helpers' waits are not the rank's: a loader worker that queues for a CPU may delay nothing.
 INLINE struct rank *rank_of(u32 pid, struct watch *watch)
 {
@@ -54,11 +53,13 @@ INLINE struct rank *rank_of(u32 pid, struct watch *watch)
 
 INLINE void start_waiting(struct task_struct *task, u32 cpu, u64 now)
 {
-    struct waiting *waiting = bpf_task_storage_get(&threads, task, NULL, CREATE);
-    if (waiting)
-        *waiting = (struct waiting){now, cpu};
-    else
+    struct waiting *waiting = bpf_task_storage_get(&thread_waits, task, NULL, CREATE);
+    if (!waiting) {
         count_lost();
+        return;
+    }
+    u64 slept = waiting->asleep_since && now > waiting->asleep_since ? now - waiting->asleep_since : 0;
+    *waiting = (struct waiting){.since = now, .slept_ns = waiting->slept_ns + slept, .cpu = cpu};
 }
 
 // Global, so that the verifier walks its loop once rather than once per turn.
@@ -97,7 +98,7 @@ __attribute__((noinline)) int blame(struct rank *rank, struct watch *victim, str
 
 INLINE void finish_waiting(struct task_struct *task, struct rank *rank, struct watch *watch, u64 now)
 {
-    struct waiting *waiting = bpf_task_storage_get(&threads, task, NULL, 0);
+    struct waiting *waiting = bpf_task_storage_get(&thread_waits, task, NULL, 0);
     if (!waiting || !waiting->since)
         return;
     u64 since = waiting->since;
@@ -167,12 +168,15 @@ int on_switch(u64 *args)
     if (rank) {
         ADD(rank->cpu_ns, now - since);
         cpu->rank_ran_at = now;
-        if (preempted || !((struct task_struct___state *)previous)->__state) {
+        u32 state = ((struct task_struct___state *)previous)->__state;
+        if (preempted || !state) {
             start_waiting(previous, here, now);
         } else { // It may have been woken while it still ran.
-            struct waiting *waiting = bpf_task_storage_get(&threads, previous, NULL, 0);
-            if (waiting)
+            struct waiting *waiting = bpf_task_storage_get(&thread_waits, previous, NULL, CREATE);
+            if (waiting) {
                 waiting->since = 0;
+                waiting->asleep_since = state & INTERRUPTIBLE ? now : 0;
+            }
         }
     }
 

@@ -2,8 +2,9 @@
 
 A node's NIC is reported to every job, a pod's interface only to the ranks in its namespace, and the
 node's end of a pod's veth only as that pod's inbound queue. It costs one or two netlink queries
-per interface and window, on a thread, and a tracepoint per queued packet (`nic.queues`). It cannot
-see RDMA traffic, a queue inside the NIC or a switch, or one pod's share of the host's network.
+per interface and window, on a thread, and a tracepoint per queued packet (`nic.queues`) and per
+dropped one (`nic.filters`). It cannot see RDMA traffic, a queue inside the NIC or a switch, or one
+pod's share of the host's network.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from gpusleuth_agent import procfs
+from gpusleuth_agent.collectors.nic.filters import FilterDrops
 from gpusleuth_agent.collectors.nic.interfaces import Interface, Namespace, report_changes
 from gpusleuth_agent.collectors.nic.netlink import Link
 from gpusleuth_agent.collectors.nic.queues import Audience, InterfaceId, QueuePeaks
@@ -56,6 +58,14 @@ class NicCollector(SamplingCollector):
             except Unavailable as error:
                 reason = f"{error.health.reason}, so queue lengths are not read at 100 Hz"
                 self._lack = Health(State.DEGRADED, reason, error.health.remedy)
+        self._drops: FilterDrops | None = None
+        if node.switches.is_on("nic.filters"):
+            try:
+                self._drops = FilterDrops(node, resources)
+            except Unavailable as error:
+                reason = f"{error.health.reason}, so packets that a firewall drops are not counted"
+                if self._lack.state is State.WORKING:
+                    self._lack = Health(State.DEGRADED, reason, error.health.remedy)
         self.rest()
         super().__init__(resources)
 
@@ -65,6 +75,7 @@ class NicCollector(SamplingCollector):
         self._node, self._pods = None, {}
         self._namespaces = RankNamespaces()
         self._queues: dict[InterfaceId, Audience] = {}
+        self._audiences: dict[InterfaceId, Audience] = {}
         self._samples = itertools.count()
         self._is_shut_out = False
 
@@ -72,11 +83,14 @@ class NicCollector(SamplingCollector):
         super().collect(window)
         if self._peaks:
             self._peaks.collect(window, self._queues)
+        if self._drops:
+            self._drops.collect(window, self._audiences)
 
     def sample(self, window: Window) -> None:
         node = self._node = self._node or Namespace(self._node_file)
         self._is_state_due = next(self._samples) % _WINDOWS_PER_STATE == 0
         self._found_queues: dict[InterfaceId, Audience] = {}
+        self._found_audiences: dict[InterfaceId, Audience] = {}
         self._report(node, window.node, None)
         ranks_in = self._namespaces.of(window.ranks)
         ranks_in.pop(node.netlink.inode, None)
@@ -89,7 +103,7 @@ class NicCollector(SamplingCollector):
                     self._report_queue(node, peer, sink, Audience(subject, ranks))
             for rank in ranks:
                 window.rank(rank).measurements.MergeFrom(sink.measurements)
-        self._queues = self._found_queues
+        self._queues, self._audiences = self._found_queues, self._found_audiences
 
     def _follow_pods(self, ranks_in: dict[int, list[Process]]) -> None:
         for inode in self._pods.keys() - ranks_in.keys():
@@ -132,8 +146,10 @@ class NicCollector(SamplingCollector):
         self, namespace: Namespace, interface: Interface, sink: Sink, audience: Audience
     ) -> bool:
         has_queue = interface.report_queue(sink, audience.subject)
+        identity = (namespace.netlink.inode, interface.link.number)
+        self._found_audiences[identity] = audience
         if interface.has_visible_queue:
-            self._found_queues[namespace.netlink.inode, interface.link.number] = audience
+            self._found_queues[identity] = audience
         return has_queue
 
     def _report_speed(self, sink: Sink, name: str) -> None:

@@ -25,24 +25,26 @@ class Audience(NamedTuple):
         return [window.node] if self.ranks is None else [window.rank(rank) for rank in self.ranks]
 
 
-class _Key(ctypes.Structure):
+class InterfaceKey(ctypes.Structure):
     _fields_ = (("namespace", c_uint32), ("number", c_uint32))
 
 
 class QueuePeaks:
     def __init__(self, node: Node, resources: ExitStack) -> None:
-        self._interfaces = node.kernel.load(__file__, resources).map("interfaces", _Key, Timeline)
+        self._interfaces = node.kernel.load(__file__, resources).map(
+            "interfaces", InterfaceKey, Timeline
+        )
         self._readers: dict[InterfaceId, QuietTimelineReader] = {}
 
     def collect(self, window: Window, wanted: Mapping[InterfaceId, Audience]) -> None:
         for interface in self._readers.keys() - wanted.keys():
-            self._interfaces.discard(_Key(*interface))
+            self._interfaces.discard(InterfaceKey(*interface))
             del self._readers[interface]
         for interface, audience in wanted.items():
             if interface not in self._readers:
-                self._interfaces.put(_Key(*interface), Timeline())
+                self._interfaces.put(InterfaceKey(*interface), Timeline())
                 self._readers[interface] = QuietTimelineReader(time.monotonic_ns())
-            elif timeline := self._interfaces.get(_Key(*interface)):
+            elif timeline := self._interfaces.get(InterfaceKey(*interface)):
                 start_ns, peaks = self._readers[interface].read(timeline, window.end_ns)
                 for sink in audience.sinks(window):
                     sink.series(QUEUE_PEAK, start_ns, peaks, audience.subject)

@@ -3,6 +3,9 @@
 A DDP step costs about 14 probe hits. A job that steps so fast that they would pass 1% of its time
 is measured in stretches, with gaps between them. Times are the host's: on a GPU, a phase ends when
 its work is queued, and the wait for the device falls wherever the job synchronises.
+
+A step's work is counted at a hit per matrix product, within 0.1% of the job's time, so a large
+model has it for only some steps. It leaves out attention, and what a CUDA graph replays.
 """
 
 import ctypes
@@ -12,7 +15,7 @@ from ctypes import c_uint32, c_uint64
 from dataclasses import dataclass
 
 from gpusleuth_agent.collector import Collector
-from gpusleuth_agent.collectors.steps import phases, recurrence
+from gpusleuth_agent.collectors.steps import phases, products, recurrence
 from gpusleuth_agent.health import Health, State
 from gpusleuth_agent.node import Node
 from gpusleuth_agent.processes import Process
@@ -37,6 +40,8 @@ class _Step(ctypes.Structure):
         ("backward_ns", c_uint64),
         ("communication_wait_ns", c_uint64),
         ("optimizer_ns", c_uint64),
+        ("handling_ns", c_uint64),
+        ("work", c_uint64),
     )
 
     def message(self) -> Step:
@@ -44,7 +49,7 @@ class _Step(ctypes.Structure):
 
 
 class _Progress(ctypes.Structure):
-    _fields_ = (("worked_at", c_uint64), ("private", c_uint64 * 24))
+    _fields_ = (("worked_at", c_uint64), ("private", c_uint64 * 27))
 
 
 @dataclass
@@ -89,15 +94,28 @@ class StepsCollector(Collector):
             shortest_exposure=_SHORTEST_EXPOSURE,
             wanted=self._names_nothing,
         )
+        self._weighing = ProbeGroup(
+            "steps.work",
+            self._named.bpf,
+            _LIBRARY,
+            products.probes("on_product"),
+            budget=0.001,
+            shortest_exposure=_SHORTEST_EXPOSURE,
+            wanted=self._names_its_work,
+        )
         self._progresses = self._named.bpf.map("progresses", c_uint32, _Progress)
         groups = (self._named, self._recurring)
         self._rings = {group: group.bpf.ring("steps", _Step) for group in groups}
-        for group in groups:
+        for group in (*groups, self._weighing):
             node.uprobes.add(group)
 
     def _names_nothing(self, process: Process) -> bool:
         rhythm = self._rhythms.get(process)
         return bool(rhythm and not process.helper_of and rhythm.names_nothing(time.monotonic_ns()))
+
+    def _names_its_work(self, process: Process) -> bool:
+        rhythm = self._rhythms.get(process)
+        return bool(rhythm and rhythm.has_named_work) and not self._names_nothing(process)
 
     def watch(self, process: Process) -> None:
         self._progresses.put(process.pid, _Progress())
@@ -124,7 +142,8 @@ class StepsCollector(Collector):
                     longest[owner] = max(longest.get(owner, 0), step.duration_ns)
             for process, duration_ns in longest.items():
                 seconds = _STEPS_PER_EXPOSURE * duration_ns / SECOND_NS
-                self._uprobes.expose_for(group, process, max(seconds, _SHORTEST_EXPOSURE))
+                for exposed in (group, self._weighing):
+                    self._uprobes.expose_for(exposed, process, max(seconds, _SHORTEST_EXPOSURE))
 
     def health(self) -> Health:
         for process in list(self._rhythms):
@@ -135,7 +154,7 @@ class StepsCollector(Collector):
                     "A job's PyTorch is stripped, so its steps are told by backward passes alone",
                     "use a PyTorch build that keeps its symbol table, as the official wheels do",
                 )
-        return self._uprobes.health(*self._rings)
+        return self._uprobes.health(*self._rings, self._weighing)
 
 
 COLLECTOR = StepsCollector

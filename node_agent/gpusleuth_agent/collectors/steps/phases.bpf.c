@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
 // Cuts a process's time into steps and phases, from the regions that PyTorch names by itself.
+#include "products.h"
 #include "step.h"
 
 #define SECOND 1000000000ULL
@@ -21,6 +22,7 @@ struct progress {
     u64 last_optimizer_step, batches_since;
     // The last training step's size, which says when to stop expecting the next.
     u64 period, backwards_per_period;
+    u32 work_group, work_generation; // Of the probes on products, which come and go by themselves.
 };
 MAP_WITH_FLAGS(progresses, HASH, u32, struct progress, 1024, NO_PREALLOC);
 
@@ -65,9 +67,19 @@ INLINE void end_forward(struct progress *p)
     p->has_forwarded = false;
 }
 
+INLINE void keep_work_if_whole(struct progress *p, struct hit *hit)
+{
+    struct gate *gate = bpf_map_lookup_elem(&gates, &(struct gate_key){hit->pid, p->work_group});
+    u32 generation = gate && p->work_group ? gate->generation : 0;
+    if (!generation || generation != p->work_generation)
+        p->step.work = 0;
+    p->work_generation = generation;
+}
+
 // A step is reported only if its start was seen and it is not the remains of another kind.
 INLINE void end_step(struct progress *p, struct hit *hit, enum kind kind)
 {
+    keep_work_if_whole(p, hit);
     if (p->step.start && (p->step.kind == kind || p->step.kind == INFERENCE)) {
         p->step.kind = kind;
         p->step.duration = hit->now - p->step.start;
@@ -252,6 +264,18 @@ int on_wait_end(struct registers *regs)
     if (p && is_outermost(&p->wait, &hit, regs)) {
         account(p, hit.now);
         p->wait.thread = 0;
+    }
+    return 0;
+}
+
+SEC("uprobe")
+int on_product(void *ctx)
+{
+    struct hit hit;
+    struct progress *p = take_hit(ctx, &hit) ? bpf_map_lookup_elem(&progresses, &hit.pid) : NULL;
+    if (p) {
+        p->work_group = bpf_get_attach_cookie(ctx) >> 32;
+        ADD(p->step.work, multiply_adds(ctx, &hit));
     }
     return 0;
 }

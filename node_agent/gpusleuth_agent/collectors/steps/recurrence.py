@@ -1,20 +1,6 @@
-"""The matrix products from which recurrence.bpf.c tells steps, eager or compiled."""
+"""The functions from which recurrence.bpf.c tells steps."""
 
-import platform
+from gpusleuth_agent.collectors.steps import products
+from gpusleuth_agent.uprobes.groups import At
 
-from gpusleuth_agent.uprobes.groups import At, Probe
-
-_HIDDEN_RESULT = int(platform.machine() == "x86_64")  # As in uprobe.h.
-_WEIGHTS_ARGUMENT = {
-    "2mm": 1 + _HIDDEN_RESULT,
-    "5addmm": 2 + _HIDDEN_RESULT,
-    "11convolution": 1 + _HIDDEN_RESULT,
-    "6mm_out": 1,
-    "9addmm_out": 2,
-}
-
-PROBES = tuple(
-    Probe(program, f"_ZN2at4_ops{operator}4callE*", at, tag=argument)
-    for operator, argument in _WEIGHTS_ARGUMENT.items()
-    for program, at in (("on_product_start", At.ENTRY), ("on_product_end", At.EXITS))
-)
+PROBES = (*products.probes("on_product_start"), *products.probes("on_product_end", At.EXITS))

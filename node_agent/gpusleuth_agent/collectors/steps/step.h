@@ -10,5 +10,6 @@ struct step {
     u32 pid, kind;
     u64 start, duration;
     u64 spent[PHASES];
+    u64 handling, work;
 };
 RING(steps, 1 << 20);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
-// How many bytes a PyTorch tensor holds. No function tells, so this reads c10::TensorImpl, whose
+// How large a PyTorch tensor is. No function tells, so this reads c10::TensorImpl, whose
 // fields move between releases: a place counts only if its sizes multiply to its element count.
 #pragma once
 #include "uprobe.h"
@@ -73,4 +73,25 @@ __attribute__((noinline)) s64 list_bytes(u64 list)
         total += bytes;
     }
     return total;
+}
+
+__attribute__((noinline)) u64 shape_elements(u64 address, u64 per_column)
+{
+    struct shape shape;
+    if (bpf_probe_read_user(&shape, sizeof(shape), (void *)address) || shape.has_device != 1)
+        return 0;
+    u64 product = 1;
+#pragma unroll
+    for (u64 i = 0; i < INLINE_DIMENSIONS; i++)
+        product *= i < shape.dimensions ? shape.sizes[i] : 1;
+    if (shape.dimensions < 2 || shape.dimensions > INLINE_DIMENSIONS || product != shape.elements)
+        return 0;
+    return per_column && product ? product / shape.sizes[1] : product;
+}
+
+// Of a tensor with two to five dimensions, or else 0. A column is an index of the second.
+INLINE u64 tensor_elements(u64 tensor, bool per_column)
+{
+    u64 impl = user_word(tensor);
+    return shape_elements(impl + 56, per_column) ?: shape_elements(impl + 64, per_column);
 }

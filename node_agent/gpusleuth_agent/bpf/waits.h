@@ -1,0 +1,12 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// What the scheduler's probes note on each thread of a rank. All objects share this map.
+#pragma once
+#include "common.h"
+
+struct waiting {
+    u64 since; // It has been ready to run, on `cpu`.
+    u64 asleep_since;
+    u64 slept_ns; // Of its own accord, so not for storage, memory or a CPU.
+    u32 cpu;
+};
+THREAD_MAP(thread_waits, struct waiting);
