@@ -36,12 +36,20 @@ spec:
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: Pod, type: string, jsonPath: .status.culprit.pod, priority: 1}
         - {name: Severity, type: string, jsonPath: .status.severity, priority: 1}
+        - name: GPU-Seconds
+          type: integer
+          jsonPath: .status.impact.gpuSecondsLost
+          priority: 1
+          description: The time lost so far, summed over the job's GPUs.
         - {name: Summary, type: string, jsonPath: .status.summary, priority: 1}
       selectableFields:
         - jsonPath: .spec.job.name
         - jsonPath: .status.culprit.node
         - jsonPath: .status.cause
         - jsonPath: .status.phase
+        - jsonPath: .status.culprit.pod
+        - jsonPath: .status.symptom
+        - jsonPath: .status.severity
       schema:
         openAPIV3Schema:
           type: object
@@ -50,7 +58,9 @@ spec:
             why. gpusleuth updates it until it resolves, and it stays after the job has gone.
             Select findings by the labels gpusleuth.io/job, gpusleuth.io/node, gpusleuth.io/cause
             and gpusleuth.io/phase, or by the fields spec.job.name, status.culprit.node,
-            status.cause and status.phase.
+            status.culprit.pod, status.symptom, status.cause, status.severity and status.phase.
+            `kubectl gpusleuth explain NAME` tells the whole story, and draws its charts from the
+            annotation gpusleuth.io/timeline.
           required: [spec, status]
           properties:
             spec:
