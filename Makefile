@@ -4,6 +4,7 @@ PYTEST := $(BIN)/python -m pytest
 TORCH_RELEASES := 2.16.0 2.15.0 2.6.0
 
 .PHONY: demo test lint test-long test-torch gpu-check bench lab docs setup
+.PHONY: test-cluster demo-cluster stop-cluster setup-cluster
 
 demo: ## Show a slowed job being diagnosed on this machine
 	@scripts/setup demo
@@ -21,7 +22,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test-long: setup ## The suites that are too slow for CI; they need an idle machine
-	$(PYTEST) -m long
+	$(PYTEST) -m 'long and not real_cluster'
 
 test-torch: setup ## The PyTorch tests on other releases, each a download of several GB
 	set -e; for release in $(TORCH_RELEASES); do \
@@ -30,6 +31,18 @@ test-torch: setup ## The PyTorch tests on other releases, each a download of sev
 		$(BIN)/uv pip install --quiet --python $$environment numpy torch==$$release; \
 		GPUSLEUTH_TEST_PYTHON=$$environment/bin/python $(PYTEST) -m 'pytorch and not long'; \
 	done
+
+test-cluster: setup-cluster ## The image and the chart on real kubelets, in two QEMU guests
+	$(PYTEST) -m real_cluster -x -s -v tests/real_cluster
+
+demo-cluster: setup-cluster ## Leave that cluster up, with a monitored job, to explore
+	PYTHONPATH=tests $(BIN)/python -m real_cluster start
+
+stop-cluster: ## End the cluster that demo-cluster left up
+	PYTHONPATH=tests $(BIN)/python -m real_cluster stop
+
+setup-cluster: setup
+	@scripts/setup-cluster
 
 gpu-check: ## The collectors against a real GPU; it installs and downloads nothing
 	@scripts/gpu-check

@@ -74,6 +74,7 @@ class Cluster:
             "cert-dir": self._certificate.parent,
             "endpoint-reconciler-type": "none",
             "service-cluster-ip-range": "10.96.0.0/24",
+            "allow-privileged": "true",
             "token-auth-file": tokens,
             "authorization-mode": "RBAC",
             "service-account-key-file": key,
