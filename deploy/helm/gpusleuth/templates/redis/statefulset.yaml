@@ -1,0 +1,84 @@
+{{- if not (trim .Values.controller.redis) -}}
+{{- $redis := list . "redis" -}}
+{{- $values := .Values.redis -}}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "gpusleuth.metadata" $redis | nindent 2 }}
+spec:
+  replicas: 1
+  serviceName: {{ include "gpusleuth.name" . }}-redis
+  # Under the default, a pod that cannot start is never replaced by a corrected one.
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels:
+      {{- include "gpusleuth.selector" $redis | nindent 6 }}
+  template:
+    metadata:
+      {{- include "gpusleuth.podMetadata" $redis | nindent 6 }}
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        {{- include "gpusleuth.restrictedPod" . | nindent 8 }}
+      {{- include "gpusleuth.placement" $redis | nindent 6 }}
+      containers:
+        - name: redis
+          image: {{ quote $values.image }}
+          # The password goes in on standard input, so that no process list shows it. It is
+          # written in hex, so that any character may be in it, and without a file's last newline.
+          command:
+            - sh
+            - -ec
+            - |
+              password=$(tr -d '\r\n' </etc/redis-password/password | od -An -v -tx1 | tr -d '\n' | sed 's/ /\\x/g')
+              [ -n "$password" ] || { echo "The Secret's password is empty."; exit 1; }
+              exec redis-server - <<END
+              requirepass "$password"
+              dir /data
+              save ""
+              appendonly yes
+              maxmemory {{ $values.maxmemory }}
+              maxmemory-policy noeviction
+              END
+          securityContext:
+            {{- include "gpusleuth.restrictedContainer" . | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          ports:
+            - {name: redis, containerPort: 6379}
+          resources:
+            {{- toYaml $values.resources | nindent 12 }}
+          # It listens while it loads its data. The controller's readiness says whether it answers.
+          readinessProbe:
+            tcpSocket: {port: redis}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            tcpSocket: {port: redis}
+            periodSeconds: 30
+            timeoutSeconds: 20
+            failureThreshold: 6
+          volumeMounts:
+            - {name: data, mountPath: /data}
+            - {name: password, mountPath: /etc/redis-password, readOnly: true}
+      volumes:
+        - name: password
+          secret:
+            secretName: {{ include "gpusleuth.redisSecret" . | quote }}
+            items: [{key: {{ include "gpusleuth.redisSecretKey" . | quote }}, path: password}]
+  {{- if not $values.persistence.enabled }}
+        - {name: data, emptyDir: {}}
+  {{- else }}
+  # These cannot change in an upgrade, so they bear no version.
+  volumeClaimTemplates:
+    - apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $values.persistence.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ $values.persistence.size }}}
+  {{- end }}
+{{- end }}

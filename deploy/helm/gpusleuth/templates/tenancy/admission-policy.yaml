@@ -1,0 +1,34 @@
+{{- if .Values.admissionPolicy.enabled -}}
+{{- $name := include "gpusleuth.name" . -}}
+{{- $account := print "system:serviceaccount:" .Release.Namespace ":" $name -}}
+{{- $writers := concat (list (print $account "-controller") (print $account "-operator")) (.Values.admissionPolicy.alsoAllow | default list) -}}
+# A tenant whose Role has wildcards could otherwise write a MonitoredJob that lists another
+# namespace's pod, or a GPUAnomaly that gets a node tainted. Labelling and deleting stay open.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gpusleuth.clusterMetadata" (list . "writers") | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [gpusleuth.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: ["*/*"]
+  matchConditions:
+    - name: someone-else
+      expression: {{ printf "!(request.userInfo.username in %s)" (toJson $writers) | quote }}
+  validations:
+    - expression: oldObject != null && object.?spec == oldObject.?spec && object.?status == oldObject.?status
+      reason: Forbidden
+      message: only gpusleuth writes its resources; to monitor a job, annotate its pods
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "gpusleuth.clusterMetadata" (list . "writers") | nindent 2 }}
+spec:
+  policyName: {{ $name }}-writers
+  validationActions: [Deny]
+{{- end }}

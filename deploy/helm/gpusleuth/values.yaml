@@ -1,0 +1,126 @@
+# A service's setting has one name: --finding-ttl, GPUSLEUTH_FINDING_TTL and operator.findingTtl.
+
+image:
+  # Required: where you pushed the image. It may end in a tag or a digest.
+  repository: ""
+  # The chart's appVersion by default.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# text or json
+logFormat: text
+
+agent:
+  # Collectors or probe groups to switch off.
+  disable: []
+  # Every node by default: an agent idles on one that has no GPU or no monitored pod.
+  nodeSelector: {kubernetes.io/os: linux}
+  affinity: {}
+  # Every taint, which covers nvidia.com/gpu and the node policy's own.
+  tolerations:
+    - operator: Exists
+  # A high class would let the agent preempt a job on a full node.
+  priorityClassName: ""
+  maxUnavailable: 10%
+  # No CPU limit: a throttled agent would measure its own delay.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  podAnnotations: {}
+  podLabels: {}
+  extraEnv: []
+
+controller:
+  replicas: 2
+  # Your own Redis, as redis://HOST:6379/0 or rediss://USER@HOST:6380/0. Empty installs one.
+  redis: ""
+  # A Secret of yours, for either Redis. The chart's own otherwise gets a generated password.
+  redisPassword: {secretName: "", key: password}
+  # For rediss:// with a private CA.
+  redisCa: {secretName: "", key: ca.crt}
+  # Your own certificate for NAME-controller.NAMESPACE.svc: a Secret with tls.crt, tls.key and
+  # ca.crt, as cert-manager writes. By default the operator issues and rotates one.
+  tlsSecretName: ""
+  # Incident recordings in the whole cluster, of up to 512 KiB each. 0 keeps none.
+  recordingsKept: 100
+  nodeSelector: {kubernetes.io/os: linux}
+  affinity: {}
+  tolerations: []
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  podLabels: {}
+  extraEnv: []
+
+operator:
+  # How long a resolved finding is kept, such as 12h or 7d. 0 is for ever.
+  findingTtl: 7d
+  # 0 is no cap.
+  findingsPerJob: 100
+  # How long a job that has lost all its pods keeps its model.
+  restartGrace: 30s
+  # What a confident hardware fault does to its node: off, condition or taint.
+  nodePolicy: "off"
+  nodePolicyDryRun: false
+  nodePolicyMaxNodes: 3
+  nodePolicyConfidence: 90
+  nodeSelector: {kubernetes.io/os: linux}
+  affinity: {}
+  tolerations: []
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  podLabels: {}
+  extraEnv: []
+
+# Adds the CUPTI library to pods that are annotated gpusleuth.io/kernels. It fails open.
+webhook:
+  enabled: false
+  # Your own certificate for NAME-operator.NAMESPACE.svc, as in controller.tlsSecretName.
+  tlsSecretName: ""
+
+# The chart's own Redis. Not used when controller.redis is set.
+redis:
+  image: docker.io/library/redis:7.4
+  # Keep it near half the memory limit: rewriting the log can double what Redis holds.
+  maxmemory: 1gb
+  persistence:
+    # Without it, a restart of Redis forgets the models, and jobs are learned again.
+    enabled: true
+    size: 8Gi
+    # The cluster's default class by default.
+    storageClassName: ""
+  nodeSelector: {kubernetes.io/os: linux}
+  affinity: {}
+  tolerations: []
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  podLabels: {}
+
+networkPolicy:
+  enabled: true
+  # Who may read /metrics, besides the release's namespace. Metrics name every tenant's jobs.
+  metricsFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+# Lets only the operator and the controller write gpusleuth's resources.
+admissionPolicy:
+  enabled: true
+  # More user names, such as system:serviceaccount:velero:velero to restore a backup.
+  alsoAllow: []
+
+# Needs the Prometheus operator's CRDs.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
