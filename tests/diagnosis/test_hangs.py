@@ -2,7 +2,7 @@ import pytest
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.findings import Cause, Phase, Severity, Symptom
-from gpusleuth_core.signals import cuda, host, network, python, scheduler
+from gpusleuth_core.signals import cuda, host, kernel_log, network, python, scheduler, steps
 from support.simulated_job import JOB
 
 
@@ -93,6 +93,40 @@ def test_an_endless_loop_runs_out_of_excuses(stalled):
     job, diagnoser = stalled(0)
     job.ranks[0].signals = {scheduler.CPU_TIME: 0.5}
     assert hang(job.feed(diagnoser, 620)).culprit.rank == 0
+
+
+@pytest.mark.parametrize(
+    ("functions", "operators", "is_hang"),
+    [
+        (["poll"] * 3, 0, True),
+        (["poll"] * 3, 40, False),
+        (["bleu_score"] * 3, 0, False),
+        (["split", "count", "split"], 0, False),
+    ],
+)
+def test_a_loop_in_one_function_with_no_operator_is_no_excuse(
+    stalled, functions, operators, is_hang
+):
+    job, diagnoser = stalled(0)
+    job.ranks[0].signals = {scheduler.CPU_TIME: 0.5, (steps.OPERATOR_CALLS, "mm"): operators}
+    for line, function in enumerate(functions):
+        assert job.feed(diagnoser, 4) == []
+        job.ranks[0].event(python.STUCK_STACK, stack=f"{function} (train.py:{line})")
+    findings = job.feed(diagnoser, 2)
+    assert [finding.status.culprit.rank for finding in findings] == [0] * is_hang
+
+
+@pytest.mark.parametrize(
+    ("fault_first", "causes"), [(0, {"GPUFault"}), (60, {"GPUFault", "RankStalled"})]
+)
+def test_a_gpu_that_fails_as_the_job_stops_is_one_finding(learned, fault_first, causes):
+    job, diagnoser = learned(seconds=12)
+    job.ranks[2].event(kernel_log.XID, "0000:9b:00", shared=True, xid=79, pci="0000:9b:00")
+    findings = job.feed(diagnoser, fault_first + 0.5)
+    job.is_stalled = True
+    for rank in (*job.ranks[:2], job.ranks[3]):
+        rank.call("all_reduce", 100, bytes=4096)
+    assert {f.status.cause for f in findings + job.feed(diagnoser, 30)} == causes
 
 
 def test_a_silent_agent_is_no_hang(stalled):

@@ -180,3 +180,48 @@ def test_retransmits_to_ranks_that_lack_a_cpu_are_no_network_fault(learned, per_
         starved = {scheduler.RUN_DELAY: 0.3, scheduler.NEIGHBOUR_DELAY: 0.3}
         rank.signals = {**starved, network.RETRANSMITS: per_window}
     assert only_status(job.feed(diagnoser, 6)).cause is Cause.CPU_INTERFERENCE
+
+
+def test_a_rank_with_a_fifth_more_rows_is_no_slower_processor(learned):
+    job, diagnoser = learned(seconds=15)
+    job.ranks[1].rows = 1.2
+    status = only_status(job.feed(diagnoser, 4))
+    assert (status.cause, status.culprit.rank) == (Cause.WORKLOAD_IMBALANCE, 1)
+
+
+@pytest.mark.parametrize("is_pipeline", [False, True])
+def test_more_rows_from_the_first_step_are_a_fault_except_in_a_pipeline(is_pipeline):
+    job = SimulatedJob()
+    job.ranks[3].rows = 1.5
+    for rank in job.ranks * is_pipeline:
+        rank.call("send", 1, peer=0, waited_ns=1)
+    named = {(f.status.cause, f.status.culprit.rank) for f in job.feed(Diagnoser(JOB), 12)}
+    assert named == (set() if is_pipeline else {(Cause.WORKLOAD_IMBALANCE, 3)})
+
+
+def test_one_slow_loader_among_several_from_the_first_step():
+    job = SimulatedJob()
+    for rank in job.ranks:
+        rank.data = 0.05 if rank.number == 2 else 0.002
+    status = only_status(job.feed(Diagnoser(JOB), 12))
+    assert (status.cause, status.culprit.rank) == (Cause.DATA_LOADER_STALL, 2)
+
+
+@pytest.mark.parametrize("resent", [0, 20])
+def test_a_firewall_is_named_at_its_end_of_the_link_if_its_drops_are_missed(learned, resent):
+    job, diagnoser = learned(seconds=15)
+    job.ranks[0].signals, job.transfer = {network.RETRANSMITS: resent}, 0.08
+    job.ranks[2].signals = {(network.FILTER_DROPS, "eth0"): 20}
+    status = only_status(job.feed(diagnoser, 6))
+    expected = (Cause.NETWORK_FAULT, 2) if resent else (Cause.UNKNOWN, None)
+    assert (status.cause, status.culprit.rank) == expected
+
+
+@pytest.mark.parametrize("blocked", [0, 0.65])
+def test_a_servers_time_outside_its_model_counts_only_with_a_cause(blocked):
+    job, diagnoser = SimulatedJob(ranks=1), Diagnoser(JOB)
+    job.kind = Step.INFERENCE
+    assert job.feed(diagnoser, 15) == []
+    job.ranks[0].handling, job.ranks[0].signals = 0.2, {host.IO_WAIT: blocked}
+    causes = {finding.status.cause for finding in job.feed(diagnoser, 10)}
+    assert causes == ({Cause.DISK_IO} if blocked else set())

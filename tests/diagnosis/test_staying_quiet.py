@@ -124,3 +124,19 @@ def test_a_slower_processor_while_a_little_cpu_goes_to_others(learned, speed, ta
         (scheduler.CPU_TAKEN, taker): 0.045,
     }
     assert job.feed(diagnoser, 10) == []
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_job_that_triples_its_batch_on_purpose(learned, ranks):
+    job, diagnoser = learned(ranks=ranks)
+    for rank in job.ranks:
+        rank.rows = 3
+    assert job.feed(diagnoser, 90) == []
+
+
+def test_ranks_whose_batches_vary_by_themselves():
+    job, diagnoser = SimulatedJob(step=0.3), Diagnoser(JOB)
+    for _ in range(1200):
+        for rank in job.ranks:
+            rank.rows = job.random.lognormvariate(0, 0.3)
+        assert job.feed(diagnoser, 0.5) == []

@@ -13,8 +13,8 @@ from pathlib import Path
 from lab.plans import SETS, plans
 from support.paths import CACHE
 
-_DEFAULT_RUNS = 36  # About 170 trials, in a little over an hour.
-_STAND_IN_RUNS = 3
+_DEFAULT_RUNS = 17  # About 160 trials, in 50 minutes.
+_STAND_IN_RUNS = 2
 
 
 def _record(folder, set_name, seed, first, runs):

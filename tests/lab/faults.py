@@ -177,7 +177,8 @@ ACTED_FAULTS = {
     "hot-gpu": Fault(Cause.GPU_THROTTLED, hardware.hot_gpu),
     "shared-gpu": Fault(Cause.GPU_CONTENTION, hardware.shared_gpu),
     "narrow-pcie": Fault(Cause.PCIE_PRESSURE, hardware.narrow_pcie),
-    "lost-gpu": _hang(Cause.GPU_FAULT, hardware.lost_gpu, seconds=10, ends_run=True),
+    "full-gpu": Fault(Cause.GPU_MEMORY, hardware.full_gpu),
+    "lost-gpu": _hang(Cause.GPU_FAULT, hardware.lost_gpu, seconds=14, ends_run=True),
     "rdma-congestion": Fault(
         Cause.NIC_CONTENTION, hardware.rdma_congestion, has_culprit_rank=False
     ),

@@ -1,4 +1,4 @@
-"""GPU, PCIe and RDMA faults, acted out: a stand-in shows the symptom while the job sleeps longer.
+"""GPU, PCIe and RDMA faults, acted out: a stand-in shows the symptom while the job waits longer.
 
 They test the path from a vendor's interface to a finding, and say nothing of real hardware.
 """
@@ -94,6 +94,11 @@ def narrow_pcie(rig, rank):
         gpu.grow("pcie_replays", 300 * slowness)
 
     return _slow_gpu(rig, rank, show)
+
+
+@contextmanager
+def full_gpu(rig, rank):
+    yield lambda level: rig.orders[rank].__setitem__("refill", level and 0.15 + 0.85 * level)
 
 
 @contextmanager

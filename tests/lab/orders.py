@@ -3,7 +3,8 @@
 import mmap
 import os
 
-_NAMES = ("level", "garbage", "fetch", "decode", "extra", "device", "fabric", "stray", "last_step")
+_NAMES = ("level", "garbage", "fetch", "decode", "extra", "stray", "last_step")
+_NAMES += ("device", "refill", "fabric")  # For the job that has stand-ins.
 
 
 class Orders:

@@ -20,6 +20,7 @@ from lab.orders import Orders
 from lab.truth import Step
 from support.cgroups import IS_V2, cgroup
 from support.children import child, job_python
+from support.cuda_standins import libcuda
 from support.disks import loop_device
 from support.namespaces import connect, network_namespace
 from support.paths import CACHE, ROOT
@@ -128,6 +129,8 @@ class Rig:
     def _command(self, rank):
         variables = {"LAB_RUN": self.folder, "LAB_DATA": DATA, "LAB_VOLUME": self.volumes[rank]}
         variables["LAB_SLACK"] = self.workload.slack
+        if self.hardware:
+            variables["LAB_CUDA"] = libcuda()
         if self.workload.ranks > 1:
             variables |= {"RANK": rank, "WORLD_SIZE": self.workload.ranks}
             variables |= {"MASTER_ADDR": address(0), "MASTER_PORT": 29500}

@@ -24,12 +24,13 @@ class SimulatedRank:
         self.sleep = 0.0  # Seconds per step, outside any phase.
         self.data = 0.0  # Seconds per step in the loader.
         self.extra_forward = 0.0  # Seconds of computing per step.
+        self.rows = 1.0  # Times its usual batch, which its products and its computing follow.
+        self.handling = 0.0  # Seconds per request, outside a server's model.
         self.signals = {}  # Any other signal's value, by Signal or by (Signal, subject).
 
     def own_time(self, speed):
-        return (
-            self.work / speed / (1 - self.neighbour) + self.sleep + self.data + self.extra_forward
-        )
+        computing = self.work * self.rows / speed / (1 - self.neighbour)
+        return computing + self.sleep + self.data + self.extra_forward + self.handling
 
     def call(self, operation, sequence, **fields):
         """Enters a collective, which stays open unless it is given `waited_ns`."""
@@ -104,7 +105,8 @@ class SimulatedJob:
         duration = max(own.values()) + self.transfer
 
         def step(rank):
-            computing = round((own[rank] - rank.sleep - rank.data - rank.extra_forward) * SECOND_NS)
+            others = rank.sleep + rank.data + rank.extra_forward + rank.handling
+            computing = round((own[rank] - others) * SECOND_NS)
             extra = round(rank.extra_forward * SECOND_NS)
             training = self.kind != Step.INFERENCE
             return Step(
@@ -116,6 +118,8 @@ class SimulatedJob:
                 backward_ns=computing * 6 // 10 * training,
                 optimizer_ns=computing // 10 * training,
                 communication_wait_ns=round((duration - own[rank]) * SECOND_NS),
+                handling_ns=round(rank.handling * SECOND_NS),
+                work=round(rank.rows * 1e9),
             )
 
         return duration, {rank: step(rank) for rank in self.ranks}
@@ -147,7 +151,7 @@ class SimulatedJob:
                 place = batch.shared if is_shared else message.measurements
                 place.events.add(at_ns=start_ns + rank.number, **event)
             rank.calls, rank.events = [], []
-            computing = rank.work / self.speed + rank.extra_forward
+            computing = rank.work * rank.rows / self.speed + rank.extra_forward
             running = 0 if self.is_stalled else computing / self._unfinished[0]
             delayed = running * rank.neighbour / (1 - rank.neighbour)
             values = {

@@ -1,10 +1,10 @@
 """What a cause is given to examine, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median_low, pstdev
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from gpusleuth_core.signals import Form, Signal, scheduler, steps
 _LAGS = (0.0, 0.05, 0.1, 0.2, 0.4)  # Seconds by which a signal may lead the delay.
 _FEWEST_GROUPS, _GROUP_SECONDS = 6, 0.3
 _LEAD_IN = 5.0
+_OTHERS_COMPARED = 15
+_STANDARD_ERRORS = 3
 
 
 class Change(NamedTuple):
@@ -95,6 +97,13 @@ class Case:
     kind: int
     peer: Trail | None = None  # Stands in for the past of a job that has never been healthy.
     stands_out: bool = False  # The other ranks wait for it.
+    cohort: Sequence["Case"] = field(default=(), repr=False, compare=False)
+
+    @cached_property
+    def others(self) -> list["Case"]:
+        """A few, from all over the job."""
+        some = self.cohort[:: len(self.cohort) // _OTHERS_COMPARED + 1]
+        return [case for case in some if case is not self]
 
     @property
     def name(self) -> str:
@@ -156,6 +165,13 @@ class Case:
         )
         return during - before
 
+    def per_step_waiting_for_device(self) -> float:
+        before, during = (
+            stretch.device_wait_share() * (stretch.mean(steps.DURATION) or 0)
+            for stretch in (self.before, self.during)
+        )
+        return during - before
+
     def extra_waiting(self) -> float:
         """Seconds per step that the rank lost while waiting for its peers or its device."""
         before, during = self.before.own_time(), self.during.own_time()
@@ -172,6 +188,26 @@ class Case:
                 return None
             amounts.append(max(cpu - stretch.device_wait_share(), 0) * duration)
         return amounts[1] - amounts[0]
+
+    @cached_property
+    def work_growth(self) -> float:
+        """How many times as much it computes in a step; 1 unless that is beyond chance."""
+        before, during = self.before.works, self.during.works
+        if not (before and during):
+            return 1.0
+        usual = fmean(before)
+        chance = pstdev(before) * (1 / len(before) + 1 / len(during)) ** 0.5
+        # A single step says nothing of the scatter.
+        is_clear = before[1:] and fmean(during) - usual > _STANDARD_ERRORS * chance
+        return fmean(during) / usual if is_clear else 1.0
+
+    def work_excess(self) -> float:
+        """The same, over and above the other ranks' growth."""
+        if self.work_growth == 1:
+            return 1.0
+        changes = [change for other in self.others if (change := other.change(steps.WORK))]
+        growths = [c.observed / c.baseline for c in changes if c.baseline]
+        return self.work_growth / max(median_low(growths), 1) if growths else 1.0
 
     def correlation(self, signal: Signal) -> float | None:
         """How closely step times follow a 100 Hz signal, from healthy to slow, at the best lag."""

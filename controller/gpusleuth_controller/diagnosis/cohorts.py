@@ -6,36 +6,24 @@ cohort of its own.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import msgspec
 
 from gpusleuth_controller.diagnosis import unexplained
-from gpusleuth_controller.diagnosis.cases import Case, Depth
-from gpusleuth_controller.diagnosis.detect import SPIKE_SECONDS, Detector
-from gpusleuth_controller.diagnosis.explain import Verdict, judge
+from gpusleuth_controller.diagnosis.detect import Detector
+from gpusleuth_controller.diagnosis.explain import Verdict
 from gpusleuth_controller.diagnosis.incidents import Incident
+from gpusleuth_controller.diagnosis.opening import EVIDENCE_SECONDS, judge_slowdown, verdict_to_open
 from gpusleuth_controller.diagnosis.samples import Sample
-from gpusleuth_controller.diagnosis.slowdowns import SMALLEST_RATIO, Shape, Slowdown, last_seconds
-from gpusleuth_controller.diagnosis.stretches import Stretch
+from gpusleuth_controller.diagnosis.slowdowns import SMALLEST_RATIO, Shape, Slowdown
 from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
+from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Sensitivity
 from gpusleuth_controller.diagnosis.wording import status_of
 from gpusleuth_core.batches import JobId, Step
 from gpusleuth_core.findings import Cause, Finding, Status, Symptom, resource_name
 
-_SHORTEST_SECONDS = {Shape.STEP: 1.4, Shape.SPIKES: 1.4, Shape.DRIFT: 4.0, Shape.FROM_BIRTH: 4.0}
-_EVIDENCE_SECONDS = {**dict.fromkeys(Shape, 3.0), Shape.SPIKES: SPIKE_SECONDS}
-_SHORTEST_PHASE = 2.4  # For a cause that says where the time went but not why: loaders hiccup.
 _HISTORY_SECONDS = 20.0
 _EVALUATION_SECONDS = 120.0  # For which a slowdown of training is taken to go on unseen.
-
-
-def _judge(slowdown: Slowdown, kind: int, ranks: Sequence[Trail]) -> Verdict:
-    peer = None
-    if slowdown.shape is Shape.FROM_BIRTH:
-        own = {t: Stretch(t, slowdown.start, slowdown.end, kind).own_time() or 0 for t in ranks}
-        peer = sorted(ranks, key=own.__getitem__)[(len(ranks) - 1) // 2]
-    return judge([Case(trail, slowdown, kind, peer) for trail in ranks])
 
 
 class Cohort(msgspec.Struct):
@@ -52,16 +40,23 @@ class Cohort(msgspec.Struct):
         learned = [d.learned[-1].period for d in self.detectors.values() if d.learned]
         return max(learned, default=None)
 
-    def add(self, kind: int, sample: Sample, ranks: Sequence[Trail], now: float) -> Finding | None:
+    def add(
+        self,
+        kind: int,
+        sample: Sample,
+        ranks: Sequence[Trail],
+        now: float,
+        bar: Sensitivity = SENSITIVITIES["normal"],
+    ) -> Finding | None:
         """Returns the finding if this sample opened, changed or resolved it."""
         if sample.start < self.ignores_before - 1:
             return None
         detector = self.detectors.setdefault(kind, Detector())
         detector.add(sample)
         if self.incident is None:
-            return self._look_for_incident(kind, ranks, now)
+            return self._look_for_incident(kind, ranks, now, bar)
         if kind == self.incident.kind:
-            return self._follow(self.incident, ranks, now)
+            return self._follow(self.incident, ranks, now, bar)
         patience = _EVALUATION_SECONDS if kind == Step.INFERENCE else 0
         if sample.start - self.incident.slow_until > max(patience, _HISTORY_SECONDS / 4):
             return self.close(now, "The job has gone on to other work.")
@@ -90,11 +85,13 @@ class Cohort(msgspec.Struct):
         symptom = Symptom.TAIL_LATENCY if is_uneven or is_server else Symptom.SLOWDOWN
         return status_of(verdict, symptom, len(ranks))
 
-    def _look_for_incident(self, kind: int, ranks: Sequence[Trail], now: float) -> Finding | None:
+    def _look_for_incident(
+        self, kind: int, ranks: Sequence[Trail], now: float, bar: Sensitivity
+    ) -> Finding | None:
         detector = self.detectors[kind]
         is_young = not any(d.modes for d in self.detectors.values() if d is not detector)
         for slowdown in detector.slowdowns(is_young):
-            if verdict := self._worth_a_finding(slowdown, kind, ranks):
+            if verdict := verdict_to_open(slowdown, detector, kind, ranks, bar):
                 name = resource_name(self.job.name, self.job.uid, self.key, round(slowdown.start))
                 finding = Finding(name, self.job, self._status(verdict, ranks))
                 self.incident = Incident.open(finding, slowdown, kind, gpus_of(ranks), now)
@@ -104,52 +101,20 @@ class Cohort(msgspec.Struct):
         detector.learn()
         return None
 
-    def _worth_a_finding(
-        self, slowdown: Slowdown, kind: int, ranks: Sequence[Trail]
-    ) -> Verdict | None:
-        shape, detector = slowdown.shape, self.detectors[kind]
-        # The first sample may have begun healthy.
-        is_mixed = shape is Shape.STEP and len(slowdown.samples) > 2
-        latest = replace(slowdown, samples=slowdown.samples[is_mixed:])
-        latest = latest.latest(_EVIDENCE_SECONDS[shape])
-        is_brief = slowdown.lasting_seconds < _SHORTEST_SECONDS[shape]
-        is_one_long_step = len(slowdown.samples) == 1 and slowdown.pace > _SHORTEST_SECONDS[shape]
-        if (is_brief and not is_one_long_step) or latest.ratio < SMALLEST_RATIO:
-            return None
-        verdict = _judge(latest, kind, ranks)
-        if is_brief:  # A checkpoint could show any other cause.
-            return verdict if verdict.charge and verdict.charge.is_by_outsider else None
-        if not (verdict.charge and verdict.charge.is_measured):
-            is_clear = (
-                shape is Shape.STEP
-                and unexplained.is_large(slowdown, detector.modes[0].spread)
-                and not detector.is_known_mode(slowdown)
-                and (verdict.charge or not unexplained.may_be_the_processor(verdict.case))
-            )
-            return verdict if is_clear else None
-        if verdict.charge.depth is Depth.PHASE and slowdown.lasting_seconds < _SHORTEST_PHASE:
-            return None
-        if shape in (Shape.STEP, Shape.SPIKES):
-            return verdict
-        if shape is Shape.FROM_BIRTH and verdict.charge.depth is Depth.PHASE:
-            return None  # Only a pipeline's first stage has a loader.
-        # These can be there for other reasons, so the cause must have been there all along too.
-        earlier = last_seconds(slowdown.samples, 2 * _EVIDENCE_SECONDS[shape])[:2]
-        is_lasting = _judge(replace(slowdown, samples=earlier), kind, ranks).cause is verdict.cause
-        return verdict if is_lasting and (verdict.stands_out or shape is Shape.DRIFT) else None
-
-    def _follow(self, incident: Incident, ranks: Sequence[Trail], now: float) -> Finding | None:
+    def _follow(
+        self, incident: Incident, ranks: Sequence[Trail], now: float, bar: Sensitivity
+    ) -> Finding | None:
         detector = self.detectors[incident.kind]
         if incident.shape is Shape.SPIKES and detector.is_steadily_slow():
             incident.shape = Shape.STEP
         shape = incident.shape
         slowdown = Slowdown(shape, detector.recent, incident.reference)
-        slowdown = slowdown.latest(_EVIDENCE_SECONDS[shape])
+        slowdown = slowdown.latest(EVIDENCE_SECONDS[shape])
         if _is_still_slow(slowdown, detector):
-            verdict = _judge(slowdown, incident.kind, ranks)
+            verdict = judge_slowdown(slowdown, incident.kind, ranks)
             known, charge = incident.finding.status, verdict.charge
             is_explained = charge and (charge.is_measured or charge.cause is known.cause)
-            goes_on = is_explained or _still_slow_without_cause(incident, verdict)
+            goes_on = is_explained or _still_slow_without_cause(incident, verdict, bar)
             if goes_on and not incident.is_another(verdict.cause):
                 has_news = charge or verdict.case.has_baseline
                 status = self._status(verdict, ranks) if has_news else known
@@ -164,13 +129,13 @@ def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
     return min(slowdown.ratio, slowdown.latest(1).ratio) > math.sqrt(SMALLEST_RATIO)
 
 
-def _still_slow_without_cause(incident: Incident, verdict: Verdict) -> bool:
+def _still_slow_without_cause(incident: Incident, verdict: Verdict, bar: Sensitivity) -> bool:
     ratio = verdict.case.slowdown.ratio
-    if incident.shape is not Shape.STEP:
+    if incident.shape is not Shape.STEP or unexplained.is_the_jobs_doing(verdict.case):
         return False
-    if ratio < min(incident.ratio**0.5, unexplained.SMALLEST_RATIO):
+    if ratio < min(incident.ratio**0.5, bar.ratio_without_cause):
         return False
     is_blind = incident.finding.status.cause is Cause.UNKNOWN or not verdict.case.has_baseline
     if is_blind and ratio > incident.ratio**0.75:
         return True
-    return not unexplained.may_be_the_processor(verdict.case)
+    return not unexplained.may_be_the_processor(verdict.case, bar)

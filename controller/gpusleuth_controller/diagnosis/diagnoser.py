@@ -5,7 +5,7 @@ findings. Each call returns the findings that opened, changed or resolved. `now`
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 import msgspec
@@ -15,11 +15,14 @@ from gpusleuth_controller.diagnosis.cohorts import Cohort
 from gpusleuth_controller.diagnosis.hangs.watch import HangWatch
 from gpusleuth_controller.diagnosis.hardware import HardwareWatch
 from gpusleuth_controller.diagnosis.kernel_watch import KernelWatch
+from gpusleuth_controller.diagnosis.paces import RankPace, paces_of
 from gpusleuth_controller.diagnosis.roster import TOGETHER, Roster, cohort_key
 from gpusleuth_controller.diagnosis.samples import Sampler
+from gpusleuth_controller.diagnosis.timelines import Timelines
 from gpusleuth_controller.diagnosis.trails import Trail
+from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Muting
 from gpusleuth_core.batches import SECOND_NS, FeatureBatch, JobId
-from gpusleuth_core.findings import Finding
+from gpusleuth_core.findings import Cause, Finding
 
 _STATE_VERSION = 1
 _COHORT_SILENCE = 30.0
@@ -41,6 +44,8 @@ class _State(msgspec.Struct):
     hang: HangWatch
     hardware: HardwareWatch
     kernels: KernelWatch
+    muting: Muting = msgspec.field(default_factory=Muting)
+    timelines: Timelines = msgspec.field(default_factory=Timelines)
 
 
 def _present(findings: Iterable[Finding | None]) -> list[Finding]:
@@ -56,6 +61,7 @@ class Diagnoser:
         self._roster = Roster()
         self._samplers: defaultdict[str, Sampler] = defaultdict(Sampler)
         self._ticked_at = 0.0
+        self.tune()
 
     @classmethod
     def restore(cls, job: JobId, data: bytes) -> Self:
@@ -76,6 +82,24 @@ class Diagnoser:
     @property
     def findings(self) -> list[Finding]:
         """Those that are active."""
+        shown = [each for each in self._active() if each.name not in self._state.muting.hidden]
+        return self._state.timelines.as_published(shown)
+
+    def tune(self, sensitivity: str = "normal", muted: Collection[Cause] = ()) -> None:
+        """It is not part of a snapshot."""
+        self._sensitivity, self._muted = SENSITIVITIES[sensitivity], frozenset(muted)
+
+    def ranks(self) -> list[Trail]:
+        return [*self._roster.present(), *self._roster.departed]
+
+    def paces(self) -> list[RankPace]:
+        return paces_of(self._roster.present())
+
+    def _to_publish(self, changed: Iterable[Finding | None], now: float) -> list[Finding]:
+        shown = self._state.muting.sift(_present(changed), self._muted, now)
+        return self._state.timelines.attach(shown, self.ranks, now)
+
+    def _active(self) -> list[Finding]:
         state = self._state
         slowdowns = [each for each in self._slowdowns() if not state.kernels.speaks_for(each)]
         faults = [fault.finding for fault in state.hardware.faults.values()]
@@ -104,7 +128,7 @@ class Diagnoser:
             *self._follow_pace(trails, batch.end_ns / SECOND_NS + offset, now),
             *self._follow_kernels(trails, now),
         ]
-        return changed + self.tick(now)
+        return self._to_publish(changed, now) + self.tick(now)
 
     def tick(self, now: float) -> list[Finding]:
         """Lets time pass, so that a job that has stopped or gone silent is noticed."""
@@ -121,7 +145,8 @@ class Diagnoser:
                 self._samplers.pop(cohort.key, None)
         changed += state.kernels.resolve_stale(self._roster, now)
         self._roster.tidy(now, lambda key, end: self._cohort(key, now).spans_needed(end))
-        return _present(changed)
+        published = self._to_publish(changed, now)
+        return published + self._to_publish(state.muting.outdated(self._active(), self._muted), now)
 
     def finish(self, now: float) -> list[Finding]:
         state = self._state
@@ -131,7 +156,7 @@ class Diagnoser:
                 remark = "" if cohort.incident.quiet_samples else _ENDED
                 changed += state.kernels.merge(cohort.close(now, remark))
         changed += state.kernels.close(now, _ENDED)
-        return _present([*changed, *state.hardware.close(now)])
+        return self._to_publish([*changed, *state.hardware.close(now)], now)
 
     def _slowdowns(self) -> list[Finding]:
         return [c.incident.finding for c in self._state.cohorts.values() if c.incident]
@@ -167,12 +192,15 @@ class Diagnoser:
             cohort.heard_at = now
             for kind, sample in self._samplers[key].take(end, len(ranks)):
                 is_new = cohort.incident is None
-                change = cohort.add(kind, sample, list(ranks), now)
+                change = cohort.add(kind, sample, list(ranks), now, self._sensitivity)
                 changed += self._state.kernels.merge(change, is_new=is_new)
         return _present(changed)
 
     def _look_for_hang(self, now: float, *, is_over: bool = False) -> Finding | None:
         if (cohort := self._state.cohorts.get(TOGETHER)) is None:
+            return None
+        faults = [fault.finding.status for fault in self._state.hardware.faults.values()]
+        if self._state.hang.follows_from(faults):
             return None
         ranks = self._roster.communicating()
         return self._state.hang.look(ranks, cohort.period, now, is_over=is_over)

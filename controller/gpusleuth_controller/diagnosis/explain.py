@@ -67,6 +67,8 @@ def _convictions(charges: Sequence[tuple[Case, Charge]]) -> list[tuple[Case, Cha
 
 def judge(cases: Sequence[Case]) -> Verdict:
     """Ranks that only wait are not examined: their troubles delay nothing."""
+    for case in cases:
+        case.cohort = cases
     suspects = suspects_among(cases)
     for suspect in suspects:
         suspect.stands_out = True
@@ -82,7 +84,8 @@ def judge(cases: Sequence[Case]) -> Verdict:
     if convictions:
         case, best = convictions[0]
         comparable = best.explained / 2
-        guilty = [c for c, k in convictions if k.cause is best.cause and k.explained > comparable]
+        alike = [(c, k) for c, k in convictions if (k.cause, k.depth) == (best.cause, best.depth)]
+        guilty = [c for c, k in alike if k.explained > comparable]
         culprit = culprit_in_common([c.trail for c in (guilty if best.is_local else cases)])
         if culprit.node:
             culprit = replace(culprit, nic=best.nic, gpu=best.gpu if len(guilty) == 1 else None)

@@ -1,5 +1,6 @@
 """Where a rank has got to: what it last finished, what it waits in, and how it ended."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from gpusleuth_core.signals import cuda, gloo, python, scheduler
 
 _MOST_TRACKED = 256
 _LAUNCHES = (cuda.LAUNCHES.name, cuda.GRAPH_LAUNCHES.name)
+_LINE_NUMBER = re.compile(r":\d+")
 POINT_TO_POINT = ("send", "recv")
 
 
@@ -57,13 +59,14 @@ class Progress:
     habits: Counter[tuple[str, str, int]] = field(default_factory=Counter)
     failed: Call | None = None
     stack: str = ""
+    looks_alike: int = 0  # At its stack, in a row, that found it in the same functions.
     exit: Exit | None = None
 
     def update(self, rank: Rank, offset: float, end: float) -> None:
         launches = (r.value for r in rank.measurements.readings if r.signal in _LAUNCHES)
         finished = [self._note(Call(c.arrival_ns / 1e9 + offset, c)) for c in rank.collectives]
         if rank.steps or any(finished) or any(launches):
-            self.moved_at, self.stack = end, ""
+            self.moved_at, self.stack, self.looks_alike = end, "", 0
         if rank.steps:  # Whatever began before a whole step is not what it waits in.
             start = rank.steps[-1].start_ns / 1e9 + offset
             self.unfinished = {key: c for key, c in self.unfinished.items() if c.at > start}
@@ -99,7 +102,9 @@ class Progress:
     def _note_event(self, event: Event, pid: int, at: float) -> None:
         details = dict(event.details)
         if event.signal == python.STUCK_STACK.name:
-            self.stack = details.get("stack", "")
+            before, self.stack = self.stack, details.get("stack", "")
+            is_same = before and _LINE_NUMBER.sub("", before) == _LINE_NUMBER.sub("", self.stack)
+            self.looks_alike = self.looks_alike + 1 if is_same else 1
         elif event.signal == scheduler.PROCESS_EXIT.name and event.subject == str(pid):
             code = int(details["code"]) if details.get("code", "").isdecimal() else None
             self.exit = Exit(at, code, details.get("signal_name") or details.get("signal"))

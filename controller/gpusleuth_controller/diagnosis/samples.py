@@ -32,7 +32,7 @@ def busy_ns(step: Step) -> int:
     """A step's duration, less the time in which a server had no request."""
     if step.kind != Step.INFERENCE:
         return step.duration_ns
-    return max(step.data_ns + step.forward_ns + step.communication_wait_ns, 0)
+    return max(step.data_ns + step.forward_ns + step.communication_wait_ns + step.handling_ns, 0)
 
 
 @dataclass

@@ -43,6 +43,10 @@ class Stretch:
             if step.kind == self._kind and self.start <= (first + last) / 2 <= self.end
         ]
 
+    @cached_property
+    def works(self) -> list[int]:
+        return [step.work for _, _, step in self.steps if step.work]
+
     def mean(self, signal: Signal, subject: str | None = None) -> float | None:
         """Seconds per step, an amount per second, or else the mean. By default, of all subjects."""
         key = (signal.name, subject)
@@ -54,7 +58,9 @@ class Stretch:
         if signal.form is Form.AMOUNT:
             amounts = [value for frame in self.frames for value in _values(frame, signal, subject)]
             return sum(amounts) / self.seconds if amounts and self.seconds > 0 else None
-        if signal.form is Form.STEP:
+        if signal is steps.WORK:
+            values = list(map(float, self.works))
+        elif signal.form is Form.STEP:
             field = f"{signal.name.removeprefix('step.')}_ns"
             values = [getattr(step, field) / SECOND_NS for _, _, step in self.steps]
         elif signal.form is Form.LEVEL:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from gpusleuth_controller.diagnosis.progress import Progress
+from gpusleuth_controller.diagnosis.progress import POINT_TO_POINT, Progress
 from gpusleuth_core.batches import (
     SECOND_NS,
     Event,
@@ -73,6 +73,7 @@ class Trail:
     heard_at: float = 0.0
     has_stepped: bool = False
     communicates: bool = False
+    is_stage: bool = False  # Of a pipeline, so its work need not be like its peers'.
 
     @property
     def latest(self) -> Rank:
@@ -104,6 +105,9 @@ class Trail:
         self.heard_at = now
         self.progress.update(rank, offset, end)
         self.has_stepped |= bool(rank.steps)
+        self.is_stage = self.is_stage or any(
+            c.operation in POINT_TO_POINT for c in rank.collectives
+        )
         self.communicates = (
             self.communicates
             or bool(rank.collectives)

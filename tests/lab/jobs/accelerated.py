@@ -1,5 +1,7 @@
-"""A data-parallel job that waits for an imagined GPU and fabric, to go with the stand-ins."""
+"""A data-parallel job that waits for the stand-in GPU, and for an imagined fabric."""
 
+import ctypes
+import os
 import time
 
 import torch
@@ -11,9 +13,22 @@ from lab.jobs import harness
 _DEVICE_SECONDS, _FABRIC_SECONDS = 0.05, 0.01
 
 
+driver = ctypes.CDLL(os.environ["LAB_CUDA"])
+
+
+def launch(share_of_step):
+    blocks = round(min(_DEVICE_SECONDS * share_of_step, 1000) * 1e6)  # A microsecond each.
+    driver.cuLaunchKernel(ctypes.c_void_p(1), blocks, 1, 1, 1, 1, 1, 0, None, None, None)
+
+
 class OnDevice(nn.Sequential):
     def forward(self, inputs):
-        time.sleep(_DEVICE_SECONDS * (1 + harness.orders["device"]))
+        if refill := harness.orders["refill"]:  # As a caching allocator does when it is refused.
+            launch(refill)
+            driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1 << 50))
+            driver.cuMemFree_v2(None)
+        launch(1 + harness.orders["device"])
+        driver.cuCtxSynchronize()
         return super().forward(inputs)
 
 

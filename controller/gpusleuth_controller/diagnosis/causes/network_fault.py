@@ -1,7 +1,7 @@
 """The network lost or damaged the job's packets.
 
 Convicts: the job lost its time waiting for communication, while its own sockets sent segments again
-or a link or RDMA port on its path went down or counted errors.
+or a link or RDMA port on its path went down or counted errors, or a firewall dropped packets on it.
 
 Acquits: other workloads' retransmits, and errors that were counted at the same rate before. Losses
 from a full queue are contention. TCP also sends again when its peer is merely slow to get a CPU, so
@@ -21,6 +21,7 @@ _SMALLEST: dict[Signal, float] = {
     rdma.ACK_TIMEOUTS: 1,
     rdma.SEQUENCE_ERRORS: 1,
     network.ERRORS: 1,
+    network.FILTER_DROPS: 2,
     network.RETRANSMITS: 4,
 }
 _SMALLEST_GROWTH = 4.0
@@ -38,7 +39,13 @@ def faults(case: Case) -> list[Change]:
         for signal, smallest in _SMALLEST.items()
         for change in case.changes_by_subject(signal)
         if change.observed >= max(smallest, _SMALLEST_GROWTH * (change.baseline or 0))
+        if signal is not network.FILTER_DROPS or _is_resending(case)
     ]
+
+
+def _is_resending(case: Case) -> bool:
+    """A firewall also drops packets that nobody misses."""
+    return any(each.rise(network.RETRANSMITS) > 0 for each in (case, *case.others))
 
 
 def examine(case: Case) -> Charge | None:
@@ -46,6 +53,16 @@ def examine(case: Case) -> Charge | None:
         return None
     nic = found[0].subject
     trouble = f"{nic} is failing" if nic else "packets are lost and sent again"
+    action = (
+        f"Check the cable, transceiver and switch port of {nic or 'the NIC'} on "
+        f"{case.trail.node} (ethtool -S, ibstat), and those of its peers."
+    )
+    if found[0].signal is network.FILTER_DROPS:
+        trouble = f"a firewall or filter drops packets on {nic}"
+        action = (
+            f"Check the network policies, firewall rules and conntrack table on {case.trail.node} "
+            "(nft list ruleset, tc filter show, conntrack -S)."
+        )
     return Charge(
         Cause.NETWORK_FAULT,
         explained=case.extra_waiting() / case.slowdown.lost_per_step,
@@ -53,8 +70,7 @@ def examine(case: Case) -> Charge | None:
         clause=f"at {case.where}, {trouble}",
         chain=[f"at {case.name}, {trouble}", "each exchange between ranks takes longer"],
         changes=[*found[:3], *case.changes(steps.COMMUNICATION_WAIT)],
-        action=f"Check the cable, transceiver and switch port of {nic or 'the NIC'} on "
-        f"{case.trail.node} (ethtool -S, ibstat), and those of its peers.",
+        action=action,
         depth=Depth.MEASURED if nic else Depth.PHASE,
         nic=nic or None,
         # Retransmits alone do not say at which end the packets vanish.

@@ -1,22 +1,53 @@
-"""One rank has more to compute than it had, and the others wait for it.
+"""One rank has more to compute than it had, or than its peers have, and they wait for it.
 
-Convicts: its CPU time per step grew by about as much as a step lost, and in some phases only.
+Convicts: its matrix products grew, beyond their usual scatter and beyond the other ranks', by
+about as much as a step did. For other work there is only CPU time, which must have grown in some
+phases and not in others, and is held to the high bar of a slowdown with no known cause.
 
-Acquits: a slower processor lengthens every phase alike. Nothing measures the work itself, so this
-is held to the high bar of a slowdown with no known cause.
+Acquits: work that grew on every rank, and pipeline stages that were unequal from the start. A
+slower processor does the same products, and lengthens every phase alike.
 """
 
-from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
+from functools import partial
+
+from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import scheduler, steps
 
+_SMALLEST_EXCESS = 1.08
 _SMALLEST_PHASE = 0.1  # Of a step; shorter ones are too noisy to tell the processor's speed.
 
 
 def examine(case: Case) -> Charge | None:
+    if not case.trail.communicates or (case.peer and case.trail.is_stage):
+        return None
+    charge = partial(
+        Charge,
+        Cause.WORKLOAD_IMBALANCE,
+        correlation=None,
+        clause=f"{case.where} has more to compute than the other ranks",
+        action=f"Look for work that only {case.name} does, or for larger inputs in its shard, and "
+        "spread it over the ranks. The node is not to blame.",
+    )
+    if (excess := case.work_excess()) >= _SMALLEST_EXCESS:
+        return charge(
+            explained=(excess - 1) / (case.slowdown.ratio - 1),
+            chain=[f"{case.name} multiplies {excess:.1f} times as much as it should"],
+            changes=case.changes(steps.WORK),
+        )
+    if (extra := case.extra_computing()) and (phase := _only_phase_that_grew(case)):
+        return charge(
+            explained=extra / case.slowdown.lost_per_step,
+            chain=[f"{case.name} computes for {extra * 1000:.3g} ms more in each step"],
+            changes=[*case.changes(scheduler.CPU_TIME), phase],
+            depth=Depth.INFERRED,
+        )
+    return None
+
+
+def _only_phase_that_grew(case: Case) -> Change | None:
     before, during = case.before.own_time(), case.during.own_time()
-    extra = case.extra_computing()
-    if not (case.trail.communicates and case.stands_out and before and during and extra):
+    if not (case.stands_out and before and during):
         return None
     phases = case.changes(steps.FORWARD, steps.BACKWARD, steps.OPTIMIZER)
     growths = [
@@ -26,14 +57,4 @@ def examine(case: Case) -> Charge | None:
     ]
     if not growths or min(growths) > (during / before) ** 0.35:
         return None
-    return Charge(
-        Cause.WORKLOAD_IMBALANCE,
-        explained=extra / case.slowdown.lost_per_step,
-        correlation=None,
-        clause=f"{case.where} has more to compute than the other ranks",
-        chain=[f"{case.name} computes for {during / before:.1f} times as long as it did"],
-        changes=[*case.changes(scheduler.CPU_TIME), max(phases, key=lambda change: change.rise)],
-        action=f"Look for work that only {case.name} does, or for larger inputs in its shard, and "
-        "spread it over the ranks. The node is not to blame.",
-        depth=Depth.INFERRED,
-    )
+    return max(phases, key=lambda change: change.rise)

@@ -23,9 +23,9 @@ class Reason(NamedTuple):
     nic: str | None = None
 
 
-def lately(trail: Trail) -> Stretch:
+def lately(trail: Trail, seconds: float = _LATELY) -> Stretch:
     end = trail.frames[-1].end
-    return Stretch(trail, end - _LATELY, end, kind=0)
+    return Stretch(trail, end - seconds, end, kind=0)
 
 
 def is_stopped(trail: Trail) -> bool:

@@ -1,9 +1,10 @@
 """A rank never reached the collective in which the others wait.
 
-Convicts: it is stopped, or it has gone idle outside any collective.
+Convicts: it is stopped, it has gone idle outside any collective, or it spins in one Python function
+and calls no operator.
 
-Acquits, for ten minutes: it is computing, writing or sending, or its stack says that it is saving,
-evaluating or compiling. An endless loop looks the same, and is reported only after that.
+Acquits, for ten minutes: it is otherwise computing, writing or sending, or its stack says that it
+is saving, evaluating or compiling.
 """
 
 import re
@@ -19,7 +20,7 @@ from gpusleuth_controller.diagnosis.hangs.reasons import (
 )
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_core.findings import Cause
-from gpusleuth_core.signals import host, network, scheduler
+from gpusleuth_core.signals import host, network, scheduler, steps
 
 LONGEST_EXCUSE = 600.0
 _BUSY = 0.1  # Of one CPU.
@@ -30,17 +31,33 @@ _CHORE = re.compile(
     r"\w*(save|checkpoint|ckpt|upload|evaluat|validat|compil)",
     re.IGNORECASE | re.MULTILINE,
 )
+# Too common to excuse an idle rank, but enough for one that computes.
+_PERHAPS_A_CHORE = re.compile(
+    r"^\w*(eval|metric|score|export|dump|plot|load|generat|tokeni|preproc|shuffl|tun[ei]|warm)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LOOKS_AT_A_LOOP = 3
+_OPERATORS_SECONDS = 6.0  # They are reported every five.
+
+
+def _is_spinning(trail: Trail) -> bool:
+    stack = trail.progress.stack
+    return (
+        trail.progress.looks_alike >= _LOOKS_AT_A_LOOP
+        and not _PERHAPS_A_CHORE.search(stack)
+        and not lately(trail, _OPERATORS_SECONDS).mean(steps.OPERATOR_CALLS)
+    )
 
 
 def _has_excuse(trail: Trail) -> bool:
     if is_stopped(trail):
         return False
     stretch = lately(trail)
-    work = (scheduler.CPU_TIME, scheduler.RUN_DELAY, host.IO_WAIT, host.HELPER_IO_WAIT)
-    amounts = [stretch.mean(signal) for signal in (*work, host.KERNEL_WAIT)]
+    work = [host.IO_WAIT, host.HELPER_IO_WAIT, host.KERNEL_WAIT]
+    work += [] if _is_spinning(trail) else [scheduler.CPU_TIME, scheduler.RUN_DELAY]
     return (
-        amounts[0] is None  # Then nothing says that it is idle.
-        or sum(filter(None, amounts)) > _BUSY
+        stretch.mean(scheduler.CPU_TIME) is None  # Then nothing says that it is idle.
+        or sum(stretch.mean(signal) or 0 for signal in work) > _BUSY
         or stretch.own_rate(network.SENT) > _SENDING
         or bool(_CHORE.search(trail.progress.stack))
     )

@@ -3,7 +3,7 @@
 It needs to hear from every rank: a silent agent is lost coverage, not a hang.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -26,6 +26,7 @@ from gpusleuth_core.findings import (
     Status,
     Symptom,
     resource_name,
+    seconds_of,
     timestamp,
 )
 from gpusleuth_core.signals import steps
@@ -56,6 +57,14 @@ class HangWatch(msgspec.Struct):
             self.longest_pause = max(self.longest_pause, at - self.moved_at)
         self.moved_at = max(self.moved_at, at)
         return None
+
+    def follows_from(self, faults: Iterable[Status]) -> bool:
+        """A GPU that failed as the job stopped has its own finding, which names the true cause."""
+        return not self.finding and any(
+            abs(seconds_of(fault.started_at) - self.moved_at) < _SHORTEST_SILENCE
+            for fault in faults
+            if fault.started_at and fault.severity is Severity.CRITICAL
+        )
 
     def look(
         self, ranks: Sequence[Trail], period: float | None, now: float, *, is_over: bool = False

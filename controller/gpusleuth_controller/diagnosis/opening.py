@@ -1,0 +1,70 @@
+"""Decides whether steps that look slow are worth a finding yet. Better evidence needs less time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpusleuth_controller.diagnosis import unexplained
+from gpusleuth_controller.diagnosis.cases import Case, Depth
+from gpusleuth_controller.diagnosis.detect import SPIKE_SECONDS, Detector
+from gpusleuth_controller.diagnosis.explain import Verdict, judge
+from gpusleuth_controller.diagnosis.slowdowns import Shape, Slowdown, last_seconds
+from gpusleuth_controller.diagnosis.stretches import Stretch
+from gpusleuth_controller.diagnosis.trails import Trail
+from gpusleuth_controller.diagnosis.tuning import Sensitivity
+from gpusleuth_core.signals import steps
+
+EVIDENCE_SECONDS = {**dict.fromkeys(Shape, 3.0), Shape.SPIKES: SPIKE_SECONDS}
+_SHORTEST_SECONDS = {Shape.STEP: 1.4, Shape.SPIKES: 1.4, Shape.DRIFT: 4.0, Shape.FROM_BIRTH: 4.0}
+_SHORTEST_PHASE = 2.4  # For a cause that says where the time went but not why: loaders hiccup.
+
+
+def judge_slowdown(slowdown: Slowdown, kind: int, ranks: Sequence[Trail]) -> Verdict:
+    peer = None
+    if slowdown.shape is Shape.FROM_BIRTH:
+        own = {t: Stretch(t, slowdown.start, slowdown.end, kind).own_time() or 0 for t in ranks}
+        peer = sorted(ranks, key=own.__getitem__)[(len(ranks) - 1) // 2]
+    return judge([Case(trail, slowdown, kind, peer) for trail in ranks])
+
+
+def verdict_to_open(
+    slowdown: Slowdown, detector: Detector, kind: int, ranks: Sequence[Trail], bar: Sensitivity
+) -> Verdict | None:
+    shape = slowdown.shape
+    # The first sample may have begun healthy.
+    is_mixed = shape is Shape.STEP and len(slowdown.samples) > 2
+    latest = replace(slowdown, samples=slowdown.samples[is_mixed:]).latest(EVIDENCE_SECONDS[shape])
+    is_brief = slowdown.lasting_seconds < _SHORTEST_SECONDS[shape]
+    is_one_long_step = len(slowdown.samples) == 1 and slowdown.pace > _SHORTEST_SECONDS[shape]
+    if (is_brief and not is_one_long_step) or latest.ratio < bar.ratio:
+        return None
+    if shape is Shape.STEP and slowdown.seconds < bar.seconds:
+        return None
+    verdict = judge_slowdown(latest, kind, ranks)
+    charge, case = verdict.charge, verdict.case
+    if is_brief:  # A checkpoint could show any other cause.
+        return verdict if charge and charge.is_by_outsider else None
+    if not (charge and charge.is_measured):
+        is_clear = (
+            shape is Shape.STEP
+            and unexplained.is_large(slowdown, detector.modes[0].spread, bar)
+            and not detector.is_known_mode(slowdown)
+            and not unexplained.is_the_jobs_doing(case)
+            and (charge or not unexplained.may_be_the_processor(case, bar))
+        )
+        return verdict if is_clear else None
+    if charge.depth is Depth.PHASE and slowdown.lasting_seconds < _SHORTEST_PHASE:
+        return None
+    if shape in (Shape.STEP, Shape.SPIKES):
+        return verdict
+    if (
+        shape is Shape.FROM_BIRTH
+        and charge.depth is Depth.PHASE
+        and not case.before.mean(steps.DATA)
+    ):
+        return None  # Only a pipeline's first stage has a loader.
+    # These can be there for other reasons, so the cause must have been there all along too.
+    earlier = replace(
+        slowdown, samples=last_seconds(slowdown.samples, 2 * EVIDENCE_SECONDS[shape])[:2]
+    )
+    is_lasting = judge_slowdown(earlier, kind, ranks).cause is verdict.cause
+    return verdict if is_lasting and (verdict.stands_out or shape is Shape.DRIFT) else None

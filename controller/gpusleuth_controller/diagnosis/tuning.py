@@ -1,0 +1,50 @@
+"""What a job's owner may choose: how readily slowdowns are reported, and which causes never are."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from gpusleuth_core.findings import Cause, Finding, Phase, timestamp
+
+_MUTED = "The job has muted this cause."
+
+
+class Sensitivity(NamedTuple):
+    """Ratios are of a step's time to its usual time. Hangs and hardware faults ignore all this."""
+
+    ratio: float
+    seconds: float
+    ratio_without_cause: float
+    ratio_beyond_any_processor: float
+
+
+SENSITIVITIES = {
+    "low": Sensitivity(1.25, 10, 2.0, 3.0),
+    "normal": Sensitivity(1.10, 0, 1.25, 2.2),
+    "high": Sensitivity(1.10, 0, 1.15, 1.3),
+}
+
+
+class Muting(msgspec.Struct):
+    """A muted incident is followed like any other, so that it is not learned as normal."""
+
+    hidden: set[str] = set()
+
+    def sift(
+        self, changed: Iterable[Finding], muted: Collection[Cause], now: float
+    ) -> list[Finding]:
+        """What to publish. One that was shown before it was muted is shown to resolve."""
+        shown = []
+        for finding in changed:
+            status, was_hidden = finding.status, finding.name in self.hidden
+            if status.phase is Phase.RESOLVED or status.cause not in muted:
+                self.hidden.discard(finding.name)
+                shown += [finding] * (status.phase is Phase.ACTIVE or not was_hidden)
+            elif not was_hidden:
+                self.hidden.add(finding.name)
+                shown += [finding.resolved(now, _MUTED)] * (status.detected_at != timestamp(now))
+        return shown
+
+    def outdated(self, active: Iterable[Finding], muted: Collection[Cause]) -> list[Finding]:
+        return [f for f in active if (f.status.cause in muted) != (f.name in self.hidden)]
