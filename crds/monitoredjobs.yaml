@@ -29,11 +29,17 @@ spec:
           jsonPath: .status.ranks
           description: Ranks seen, of those expected.
         - {name: Model, type: string, jsonPath: .status.model}
+        - name: Coverage
+          type: string
+          jsonPath: .status.coverage
+          description: Full, or why some of the job is not seen.
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Message, type: string, jsonPath: .status.message, priority: 1}
       selectableFields:
         - jsonPath: .spec.job.kind
         - jsonPath: .spec.job.name
         - jsonPath: .status.model
+        - jsonPath: .status.coverage
       schema:
         openAPIV3Schema:
           type: object
@@ -91,9 +97,43 @@ spec:
                         description: >-
                           The pod carries gpusleuth.io/kernels: "true", so its agent takes kernel
                           windows from any rank that has loaded the CUPTI library.
+                      launcher:
+                        type: boolean
+                        description: >-
+                          The pod only starts or prepares the ranks, as an MPI launcher does. It is
+                          not probed, and no rank is expected of it.
+                      sidecars:
+                        type: array
+                        items: {type: string}
+                        description: >-
+                          The short ids of the pod's running sidecars and init containers, which
+                          are not probed.
+                      waiting:
+                        type: string
+                        description: >-
+                          Why the pod does not run, in the kubelet's words, such as
+                          ImagePullBackOff.
                 podCount:
                   type: integer
                   description: How many pods are listed.
+                owners:
+                  type: array
+                  items: {type: string}
+                  description: >-
+                    Where the pods do not carry their launcher's uid: the uids of their latest
+                    owners. A new pod with one of these owners continues this job.
+                sensitivity:
+                  type: string
+                  enum: [low, normal, high]
+                  description: >-
+                    How readily a slowdown is reported, from the pods' annotation
+                    gpusleuth.io/sensitivity. Left out when it is normal.
+                mutedCauses:
+                  type: array
+                  items: {type: string}
+                  description: >-
+                    Causes that are not reported for this job, from the pods' annotation
+                    gpusleuth.io/muted-causes.
             status:
               type: object
               description: How much of the job the controller sees.
@@ -118,3 +158,34 @@ spec:
                     Waiting: no rank is being reported, so no finding does not mean health.
                     Learning: ranks are reported, but the job's normal pace is not yet known.
                     Ready: the job is also compared with its own past.
+                coverage:
+                  type: string
+                  default: Checking
+                  description: |-
+                    Whether all of the job is seen and, if not, the most urgent reason.
+                    Full: every pod that should have ranks has them reported.
+                    Checking: no controller has looked at the job yet.
+                    NoController: no controller is running, so nothing is diagnosed.
+                    Restarting: the job has no pods, and is kept briefly in case it comes back.
+                    NoAgent: no agent reports a pod.
+                    NotRunning: a pod's container has not started, or keeps failing.
+                    Unscheduled: a pod has no node yet.
+                    NoRanks: an agent sees a pod, but no process in it does a rank's work.
+                    RanksMissing: every pod is covered, but the job says that it has more ranks.
+                message:
+                  type: string
+                  default: No controller has looked at this job yet.
+                  description: The coverage in words, with what to do about it.
+                uncovered:
+                  type: array
+                  description: The pods in which no rank is seen. At most 20, the most urgent first.
+                  items:
+                    type: object
+                    required: [pod, reason]
+                    properties:
+                      pod:
+                        type: string
+                        description: The pod's name.
+                      reason:
+                        type: string
+                        description: NoAgent, NotRunning, Unscheduled or NoRanks, as in coverage.

@@ -2,18 +2,19 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
-from functools import partial
-from http import HTTPStatus
 
-import msgspec
 import redis
 
+from gpusleuth_controller.coverage import with_coverage
 from gpusleuth_controller.held_job import HeldJob
+from gpusleuth_controller.job_view import Sight
 from gpusleuth_controller.store import Store
 from gpusleuth_core.backoff import Backoff
-from gpusleuth_core.kube.client import MONITORED_JOBS, ApiError, Client, attempt_each
-from gpusleuth_core.kube.monitored_jobs import Mirror, MonitoredJob, Progress
+from gpusleuth_core.batches import JobId
+from gpusleuth_core.kube.client import ApiError, Client, attempt_each
+from gpusleuth_core.kube.monitored_jobs import Mirror, Progress, write_status
 
 log = logging.getLogger(__name__)
 
@@ -21,31 +22,28 @@ log = logging.getLogger(__name__)
 _REPORT_SECONDS = 2.0
 
 
-def report(client: Client, mirror: Mirror, store: Store, held_jobs: Iterable[HeldJob]) -> None:
-    monitored = mirror.jobs
+def report(
+    client: Client,
+    mirror: Mirror,
+    store: Store,
+    held_jobs: Iterable[HeldJob],
+    resting_until: dict[JobId, float] | None = None,
+) -> None:
+    """`resting_until` remembers, between calls, which jobs were written too lately."""
+    monitored, resting = mirror.jobs, {} if resting_until is None else resting_until
+    for job in [job for job, until in resting.items() if until <= time.monotonic()]:
+        del resting[job]
     # No worker holds a job that Redis has forgotten, and its last status must not pass for health.
-    wanted = dict.fromkeys(monitored.keys() - store.jobs(), Progress())
-    wanted |= {held.lease.job: held.progress for held in held_jobs if held.progress}
-    changed = (
-        msgspec.structs.replace(monitored[job], status=progress)
-        for job, progress in wanted.items()
-        if job in monitored and monitored[job].status != progress
-    )
-    attempt_each(partial(_write, client), changed)
+    seen = dict.fromkeys(monitored.keys() - store.jobs(), (Progress(), Sight()))
+    seen |= {h.lease.job: (progress, h.view.sight) for h in held_jobs if (progress := h.progress)}
 
+    def write(job: JobId) -> None:
+        (progress, sight), found = seen[job], monitored[job]
+        if (status := with_coverage(progress, found.pods, sight)) != found.status:
+            resting[job] = time.monotonic() + found.seconds_between_writes
+            write_status(client, found, status)
 
-def _write(client: Client, monitored: MonitoredJob) -> None:
-    path = MONITORED_JOBS.path(monitored.job.namespace, monitored.name)
-    patch = {
-        # So that a new job of the same name never gets this one's figures.
-        "metadata": {"resourceVersion": monitored.resource_version},
-        "status": msgspec.to_builtins(monitored.status),
-    }
-    try:
-        client.request("PATCH", f"{path}/status", patch)
-    except ApiError as error:
-        if error.code not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-            raise
+    attempt_each(write, (seen.keys() & monitored.keys()) - resting.keys())
 
 
 def keep_reporting(
@@ -56,9 +54,10 @@ def keep_reporting(
     stop: threading.Event,
 ) -> None:
     backoff = Backoff(log, "Reporting coverage")
+    resting_until: dict[JobId, float] = {}
     while not stop.wait(_REPORT_SECONDS):
         try:
-            report(client, mirror, store, held_jobs())
+            report(client, mirror, store, held_jobs(), resting_until)
         except (ApiError, redis.RedisError) as error:
             stop.wait(backoff.failed(error))
         else:

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.findings import resource_name
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod
-from gpusleuth_operator.launchers import identify
+from gpusleuth_operator.launchers import identify, lineage, only_launches
 from gpusleuth_operator.pods import PodFacts
 
 _DNS_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _NAME_LIMIT = 253
+_OWNERS_LIMIT = 16
 
 _Member = tuple[PodFacts, str]  # With the job's uid, if the pod carries it.
 
@@ -37,15 +38,52 @@ def _job(
     members.sort(key=lambda member: (not member[0].terminating, member[0].created, member[0].uid))
     uid = next((uid for _, uid in reversed(members) if uid), "")
     pods = [pod for pod, own in members if own in (uid, "")]
+    owners: tuple[str, ...] = ()
     if not uid:
-        # With no launcher's uid to go by, a job is the same for as long as one of its pods is.
-        same = before and {pod.uid for pod in before.pods} & {pod.uid for pod in pods}
-        uid = before.job.uid if before and same else pods[-1].uid
+        pods, uid, owners = _continuation(pods, before)
+    has_gpus = any(pod.has_gpu for pod in pods)
     listed = (
-        Pod(pod.name, pod.uid, pod.node, pod.kernels)
-        for pod in sorted(pods, key=lambda pod: pod.name)
+        Pod(
+            p.name,
+            p.uid,
+            p.node,
+            p.kernels,
+            only_launches(p, job_has_gpus=has_gpus),
+            p.sidecars,
+            p.waiting,
+        )
+        for p in sorted(pods, key=lambda pod: pod.name)
     )
-    return MonitoredJob(_name(*key[1:]), JobId(*key, uid), tuple(listed))
+    # The newest pod has the last word, so that a rollout changes the sensitivity.
+    sensitivity = next(filter(None, (pod.tuning.sensitivity for pod in reversed(pods))), None)
+    return MonitoredJob(
+        _name(*key[1:]),
+        JobId(*key, uid),
+        tuple(listed),
+        owners=owners,
+        sensitivity=sensitivity or "normal",
+        muted_causes=tuple(sorted({cause for pod in pods for cause in pod.tuning.muted_causes})),
+    )
+
+
+def _continuation(
+    pods: list[PodFacts], before: MonitoredJob | None
+) -> tuple[list[PodFacts], str, tuple[str, ...]]:
+    """The pods, uid and owners of a job whose pods do not carry their launcher's uid.
+
+    It is the same job as before if one of its pods is, or has the same owner as an earlier one.
+    """
+    earlier_pods = {pod.uid for pod in before.pods} if before else set()
+    earlier_owners = before.owners if before else ()
+    staying = [pod for pod in pods if not pod.terminating] or pods
+    if before and any(p.uid in earlier_pods or lineage(p) in earlier_owners for p in staying):
+        uid, kept = before.job.uid, earlier_pods | {pod.uid for pod in staying}
+        pods = [pod for pod in pods if pod.uid in kept]
+    else:
+        pods, uid, earlier_owners = staying, staying[-1].uid, ()
+    # The oldest pod's first: a LeaderWorkerSet's leader has the one owner that survives a restart.
+    owners = dict.fromkeys(filter(None, (*map(lineage, pods), *earlier_owners)))
+    return pods, uid, tuple(owners)[:_OWNERS_LIMIT]
 
 
 def _name(kind: str, name: str) -> str:

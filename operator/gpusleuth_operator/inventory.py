@@ -14,6 +14,12 @@ def _key(item: Object) -> _Key:
     return item["metadata"]["namespace"], item["metadata"]["uid"]
 
 
+def _was_cut_short(item: Object, deleted: bool) -> bool:
+    """Rather than finished or opted out. A pod that obeys SIGTERM ends as Succeeded."""
+    failed = item.get("status", {}).get("phase") == "Failed"
+    return deleted or failed or bool(item["metadata"].get("deletionTimestamp"))
+
+
 class Inventory:
     """Written by the watch and read by the reconciler, each in its own thread."""
 
@@ -21,11 +27,15 @@ class Inventory:
         self._lock = threading.Lock()
         self._pods: defaultdict[str, dict[str, PodFacts]] = defaultdict(dict)
         self._changed: set[str] = set()
+        self._interrupted: set[_Key] = set()
         self._seen_while_listing: set[_Key] | None = None
 
     def observe(self, item: Object, *, deleted: bool) -> None:
         pod = None if deleted else read_pod(item)
+        namespace, uid = _key(item)
         with self._lock:
+            if not pod and uid in self._pods.get(namespace, ()) and _was_cut_short(item, deleted):
+                self._interrupted.add((namespace, uid))
             self._put(_key(item), pod)
             if self._seen_while_listing is not None:
                 self._seen_while_listing.add(_key(item))
@@ -68,3 +78,16 @@ class Inventory:
     def pods_in(self, namespace: str) -> list[PodFacts]:
         with self._lock:
             return list(self._pods.get(namespace, {}).values())
+
+    def interrupted_in(self, namespace: str) -> set[str]:
+        """The uids of the pods that were deleted or failed, until they are forgotten."""
+        with self._lock:
+            return {uid for space, uid in self._interrupted if space == namespace}
+
+    def forget_interrupted(self, namespace: str, uids: Iterable[str]) -> None:
+        with self._lock:
+            self._interrupted.difference_update((namespace, uid) for uid in uids)
+
+    def __len__(self) -> int:
+        with self._lock:
+            return sum(map(len, self._pods.values()))

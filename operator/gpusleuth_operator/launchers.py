@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from gpusleuth_operator.pods import PodFacts
 
+_STEP = "jobset.sigs.k8s.io/replicatedjob-name"
+_INITIALIZERS = ("dataset-initializer", "model-initializer")
+
 
 class Identity(NamedTuple):
     kind: str
@@ -49,9 +52,10 @@ _jobset = _labelled("jobset.sigs.k8s.io/jobset-name", "jobset.sigs.k8s.io/jobset
 
 
 def _train_job(pod: PodFacts) -> tuple[str, str] | None:
-    """A TrainJob makes a JobSet of its own name, in which the trainer is always called "node"."""
-    step = pod.labels.get("jobset.sigs.k8s.io/replicatedjob-name")
-    by_convention = step == "node" and "node" in pod.containers
+    """A TrainJob makes a JobSet of its own name, whose steps and containers have fixed names."""
+    step = pod.labels.get(_STEP)
+    container = "node" if step == "launcher" else step
+    by_convention = step in ("node", "launcher", *_INITIALIZERS) and container in pod.containers
     by_label = any(key.startswith("trainer.kubeflow.org/") for key in pod.labels)
     return _jobset(pod) if by_convention or by_label else None
 
@@ -91,6 +95,35 @@ LAUNCHERS: dict[str, Rule] = {
     "StatefulSet": _owned_by("apps", "StatefulSet"),
     "Deployment": _deployment,
 }
+
+
+# Where ranks often run too, but not if the pod is left without the GPUs that its peers have.
+_HEADS = {
+    _STEP: ("launcher", "driver"),
+    "ray.io/node-type": ("head",),
+    "volcano.sh/task-spec": ("master", "mpimaster", "launcher"),
+}
+
+
+def only_launches(pod: PodFacts, *, job_has_gpus: bool) -> bool:
+    """Whether the pod starts or prepares the ranks without being one."""
+    if pod.has_gpu:
+        return False
+    kubeflow = {
+        key.removeprefix("training.kubeflow.org/"): text for key, text in pod.labels.items()
+    }
+    if kubeflow.get("operator-name") == "mpi-operator":
+        # It numbers the launcher only under runLauncherAsWorker.
+        return kubeflow.get("job-role") == "launcher" and "replica-index" not in kubeflow
+    if kubeflow.get("operator-name") == "mpijob-controller":  # MPIJob v1.
+        return kubeflow.get("replica-type") == "launcher"
+    is_head = any(pod.labels.get(label) in names for label, names in _HEADS.items())
+    return pod.labels.get(_STEP) in _INITIALIZERS or (is_head and job_has_gpus)
+
+
+def lineage(pod: PodFacts) -> str:
+    """The uid of what would make this pod again in a restart. Empty for a bare pod."""
+    return (_jobset(pod) or ("", ""))[1] or (pod.owner.uid if pod.owner else "")
 
 
 def identify(pod: PodFacts) -> Identity:

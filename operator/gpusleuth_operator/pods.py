@@ -4,21 +4,35 @@ from typing import Any
 
 import msgspec
 
-from gpusleuth_core.findings import GROUP
+from gpusleuth_operator.annotations import (
+    JOB,
+    KERNELS,
+    MONITOR,
+    Tuning,
+    answer,
+    complaints,
+    not_yes_or_no,
+    tuning,
+)
+from gpusleuth_operator.containers import (
+    Container,
+    ContainerStatus,
+    Part,
+    sidecar_ids,
+    waiting_reason,
+    workers,
+)
+from gpusleuth_operator.injection import VARIABLE
 
-MONITOR = f"{GROUP}/monitor"
-JOB = f"{GROUP}/job"
-KERNELS = f"{GROUP}/kernels"
-_YES = frozenset({"true", "yes", "on", "1"})
-_NO = frozenset({"false", "no", "off", "0"})
 _JOB_NAME_LIMIT = 253
+_STATIC = "kubernetes.io/config.mirror"
+_NO_LIBRARY = (
+    f"{KERNELS} needs the CUPTI library, but no container sets {VARIABLE}; unless the image sets "
+    "it, switch the webhook on and create the pod again"
+)
 
 
-class _Part(msgspec.Struct, frozen=True, rename="camel"):
-    pass
-
-
-class Owner(_Part, frozen=True):
+class Owner(Part, frozen=True):
     kind: str
     name: str
     api_version: str = ""
@@ -26,7 +40,7 @@ class Owner(_Part, frozen=True):
     controller: bool | None = None
 
 
-class _Metadata(_Part, frozen=True):
+class _Metadata(Part, frozen=True):
     name: str
     namespace: str = "default"
     uid: str = ""
@@ -38,20 +52,18 @@ class _Metadata(_Part, frozen=True):
     owner_references: list[Owner] | None = None
 
 
-class _Container(_Part, frozen=True):
-    name: str = ""
-
-
-class _Spec(_Part, frozen=True):
+class _Spec(Part, frozen=True):
     node_name: str | None = None
-    containers: list[_Container] | None = None
+    containers: list[Container] | None = None
 
 
-class _Status(_Part, frozen=True):
+class _Status(Part, frozen=True):
     phase: str = ""
+    container_statuses: list[ContainerStatus] | None = None
+    init_container_statuses: list[ContainerStatus] | None = None
 
 
-class _Pod(_Part, frozen=True):
+class _Pod(Part, frozen=True):
     metadata: _Metadata
     spec: _Spec = _Spec()
     status: _Status = _Status()
@@ -71,18 +83,28 @@ class PodFacts(msgspec.Struct, frozen=True):
     # Why the pod is not monitored although it seems to ask for that.
     problem: str
     kernels: bool = False
+    has_gpu: bool = False
+    sidecars: tuple[str, ...] = ()
+    waiting: str = ""
+    tuning: Tuning = msgspec.field(default_factory=Tuning)
+    # About settings that are ignored, although the pod is monitored.
+    complaints: tuple[str, ...] = ()
 
 
 def read_pod(item: object) -> PodFacts | None:
     """None for a pod that has finished or has not opted in. Raises msgspec.ValidationError."""
     pod = msgspec.convert(item, _Pod)
-    metadata = pod.metadata
+    metadata, status = pod.metadata, pod.status
     labels, annotations = _texts(metadata.labels), _texts(metadata.annotations)
     wish = annotations.get(MONITOR, labels.get(MONITOR))
-    if wish is None or wish.lower() in _NO or pod.status.phase in ("Succeeded", "Failed"):
+    if wish is None or answer(wish) is False or status.phase in ("Succeeded", "Failed"):
         return None
     override = annotations.get(JOB) or labels.get(JOB, "")
     owners = sorted(metadata.owner_references or (), key=lambda owner: not owner.controller)
+    working = workers(pod.spec.containers or [])
+    statuses = [*(status.init_container_statuses or ()), *(status.container_statuses or ())]
+    kernels = bool(answer(annotations.get(KERNELS)))
+    lacks_library = kernels and not any(VARIABLE in container.variables for container in working)
     return PodFacts(
         namespace=metadata.namespace,
         name=metadata.name,
@@ -94,8 +116,13 @@ def read_pod(item: object) -> PodFacts | None:
         owner=owners[0] if owners else None,
         containers=frozenset(container.name for container in pod.spec.containers or ()),
         job_override=override,
-        problem=_problem(annotations.get(MONITOR), override),
-        kernels=annotations.get(KERNELS, "").lower() in _YES,
+        problem=_problem(annotations, override),
+        kernels=kernels,
+        has_gpu=any(container.has_gpu for container in working),
+        sidecars=sidecar_ids(working, statuses),
+        waiting=waiting_reason(working, statuses),
+        tuning=tuning(annotations),
+        complaints=(*complaints(annotations, labels), *([_NO_LIBRARY] if lacks_library else ())),
     )
 
 
@@ -103,11 +130,13 @@ def _texts(values: dict[str, Any] | None) -> dict[str, str]:
     return {key: str(value).strip() for key, value in (values or {}).items() if value is not None}
 
 
-def _problem(wish: str | None, override: str) -> str:
-    if wish is None:
+def _problem(annotations: dict[str, str], override: str) -> str:
+    if MONITOR not in annotations:
         return f"{MONITOR} is a label here, but it must be an annotation"
-    if wish.lower() not in _YES:
-        return f'the annotation {MONITOR} is {wish[:40]!r}, but it must be "true" or "false"'
+    if not answer(annotations[MONITOR]):
+        return not_yes_or_no(MONITOR, annotations[MONITOR])
     if len(override) > _JOB_NAME_LIMIT or not override.isprintable():
         return f"{JOB} must be one line of at most {_JOB_NAME_LIMIT} characters"
+    if _STATIC in annotations:
+        return "it is a static pod, whose processes do not carry the uid that the API server shows"
     return ""

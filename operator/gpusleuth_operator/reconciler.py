@@ -6,73 +6,48 @@ minutes covers the deletions that the watch missed.
 """
 
 import logging
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
-from gpusleuth_core.backoff import Backoff
-from gpusleuth_core.batches import JobId
-from gpusleuth_core.findings import GROUP
 from gpusleuth_core.kube.client import MONITORED_JOBS, PODS, ApiError, Client, Object, attempt_each
 from gpusleuth_core.kube.events import post_event
-from gpusleuth_core.kube.monitored_jobs import MonitoredJob
-from gpusleuth_operator.grouping import group
 from gpusleuth_operator.inventory import Inventory
+from gpusleuth_operator.job_writes import Planner, Write
 from gpusleuth_operator.pods import PodFacts
 
 log = logging.getLogger(__name__)
 
 # Changes within this time become one write, which matters when a thousand pods start together.
-_GATHER_SECONDS = 0.5
+GATHER_SECONDS = 0.5
 _RELIST_SECONDS = 300
 _AFTER_BREAK_SECONDS = 2
+# A mistake in a template is on every pod of its job, and Events must not hold up the jobs.
+_EVENTS_PER_TURN = 50
 _OUTCOMES = {"POST": "Monitoring", "PATCH": "Updated", "DELETE": "No longer monitoring"}
 
 
-class _Write(NamedTuple):
-    job: JobId
-    method: str
-    path: str
-    body: Object
-
-
 class Reconciler:
-    def __init__(self, client: Client, inventory: Inventory) -> None:
-        self._client, self._inventory = client, inventory
+    def __init__(
+        self, client: Client, inventory: Inventory, restart_grace: float, beat: Callable[[], None]
+    ) -> None:
+        """`beat` is called throughout a long turn, to show that it is not stuck."""
+        self._client, self._inventory, self._beat = client, inventory, beat
+        self._planner = Planner(restart_grace, time.monotonic)
         self._relist_at = 0.0
         self._reported: set[tuple[str, str]] = set()
+        self.has_listed = False
 
     def watch_restarted(self) -> None:
         """kopf lists what exists after a break, but does not say what has gone."""
         self._relist_at = time.monotonic() + _AFTER_BREAK_SECONDS
 
-    def run(self, stop: threading.Event) -> None:
-        backoff, pause = Backoff(log, "Updating MonitoredJobs"), 0.0
-        while not stop.wait(pause):
-            try:
-                if time.monotonic() >= self._relist_at:
-                    self._relist()
-                self._reconcile_changed()
-            except ApiError as error:
-                pause = backoff.failed(error)
-            else:
-                backoff.succeeded()
-                pause = _GATHER_SECONDS
-
-    def _relist(self) -> None:
-        due_at = self._relist_at
-        self._inventory.replace(self._client.items(PODS.path()))
-        for item in self._client.items(MONITORED_JOBS.path()):
-            self._inventory.mark_changed(item["metadata"]["namespace"])
-        self._reported.clear()  # Events expire, and a problem that lasts should stay visible.
-        if self._relist_at == due_at:
-            self._relist_at = time.monotonic() + _RELIST_SECONDS
-
-    def _reconcile_changed(self) -> None:
-        pending = self._inventory.take_changed()
+    def turn(self) -> None:
+        if time.monotonic() >= self._relist_at or not self.has_listed:
+            self._relist()
+        pending = self._inventory.take_changed() | self._planner.due()
 
         def reconcile(namespace: str) -> None:
+            self._beat()
             self._reconcile(namespace)
             pending.remove(namespace)
 
@@ -81,15 +56,34 @@ class Reconciler:
         finally:
             self._inventory.mark_changed(*pending)
 
+    def _all_pods(self) -> Iterator[Object]:
+        for item in self._client.items(PODS.path()):
+            self._beat()
+            yield item
+
+    def _relist(self) -> None:
+        due_at = self._relist_at
+        self._inventory.replace(self._all_pods())
+        for item in self._client.items(MONITORED_JOBS.path()):
+            self._inventory.mark_changed(item["metadata"]["namespace"])
+        self._reported.clear()  # Events expire, and a problem that lasts should stay visible.
+        self.has_listed = True
+        if self._relist_at == due_at:
+            self._relist_at = time.monotonic() + _RELIST_SECONDS
+
     def _reconcile(self, namespace: str) -> None:
+        # In this order, a pod that ends in between is still known to have been interrupted.
         pods = self._inventory.pods_in(namespace)
+        interrupted = self._inventory.interrupted_in(namespace)
         existing = self._client.items(MONITORED_JOBS.path(namespace))
         try:
-            attempt_each(self._write, _writes(pods, existing))
+            attempt_each(self._write, self._planner.writes(namespace, pods, interrupted, existing))
+            self._inventory.forget_interrupted(namespace, interrupted - {pod.uid for pod in pods})
         finally:
-            attempt_each(self._report, pods)
+            self._report(namespace, pods)
 
-    def _write(self, write: _Write) -> None:
+    def _write(self, write: Write) -> None:
+        self._beat()
         try:
             self._client.request(write.method, write.path, write.body)
         except ApiError as error:
@@ -102,35 +96,23 @@ class Reconciler:
                 level, "%s %s/%s.", _OUTCOMES[write.method], write.job.namespace, write.job.name
             )
 
-    def _report(self, pod: PodFacts) -> None:
-        if not pod.problem or (pod.uid, pod.problem) in self._reported:
-            return
-        metadata = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-        about = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
-        message = f"This pod is not monitored: {pod.problem}."
-        post_event(self._client, about, "NotMonitored", message, key=pod.problem)
-        self._reported.add((pod.uid, pod.problem))
+    def _report(self, namespace: str, pods: list[PodFacts]) -> None:
+        news = [
+            (pod, reason, message)
+            for pod in pods
+            for reason, message in _warnings(pod)
+            if (pod.uid, message) not in self._reported
+        ]
+        for pod, reason, message in news[:_EVENTS_PER_TURN]:
+            metadata = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+            about = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+            post_event(self._client, about, reason, message, key=pod.problem or message)
+            self._reported.add((pod.uid, message))
+        if len(news) > _EVENTS_PER_TURN:
+            self._inventory.mark_changed(namespace)
 
 
-def _writes(pods: list[PodFacts], items: Iterable[Object]) -> Iterator[_Write]:
-    existing = [(item, MonitoredJob.of(item)) for item in items]
-    wanted = {(job.name, job.job): job for job in group(pods, (job for _, job in existing))}
-    for item, found in existing:
-        path, job = MONITORED_JOBS.path_of(item), wanted.pop((found.name, found.job), None)
-        if job is None:
-            condition = {"preconditions": {"uid": item["metadata"]["uid"]}}
-            yield _Write(found.job, "DELETE", path, condition)
-        elif patch := _patch(item, job.resource()):
-            yield _Write(found.job, "PATCH", path, patch)
-    for job in wanted.values():
-        yield _Write(job.job, "POST", MONITORED_JOBS.path(job.job.namespace), job.resource())
-
-
-def _patch(item: Object, wanted: Object) -> Object | None:
-    """A patch rather than an update, because the controller writes the status meanwhile."""
-    labels = item["metadata"].get("labels", {})
-    ours = {key: text for key, text in labels.items() if key.partition("/")[0].endswith(GROUP)}
-    if (item["spec"], ours) == (wanted["spec"], wanted["metadata"]["labels"]):
-        return None
-    changes = {**dict.fromkeys(ours), **wanted["metadata"]["labels"]}  # None removes a label.
-    return {"metadata": {"labels": changes}, "spec": wanted["spec"]}
+def _warnings(pod: PodFacts) -> list[tuple[str, str]]:
+    if pod.problem:
+        return [("NotMonitored", f"This pod is not monitored: {pod.problem}.")]
+    return [("SettingIgnored", f"A setting is ignored: {text}.") for text in pod.complaints]

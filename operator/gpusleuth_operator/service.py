@@ -1,123 +1,91 @@
-"""The operator: kopf watches, the inventory remembers, and the reconciler writes.
+"""The operator's parts, joined: kopf watches, the inventory remembers, and the chores write."""
 
-Only event handlers are registered. kopf's other kinds keep their state in annotations and
-finalizers on the object, and a finalizer would block a pod's deletion while the operator is down.
-"""
-
-import asyncio
 import logging
 import threading
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-import kopf
-
-from gpusleuth_core.findings import GROUP, VERSION
-from gpusleuth_core.kube.client import (
-    MONITORED_JOBS,
-    PODS,
-    Client,
-    authorization,
-    load_configuration,
-)
-from gpusleuth_core.threads import run_together
+from gpusleuth_core.kube.client import MONITORED_JOBS, PODS, Client
+from gpusleuth_core.threads import Part, run_together
+from gpusleuth_core.vitals import Vitals
+from gpusleuth_operator import node_policy, silence
+from gpusleuth_operator.chores import chore
+from gpusleuth_operator.credentials import keeper
 from gpusleuth_operator.inventory import Inventory
-from gpusleuth_operator.reconciler import Reconciler
+from gpusleuth_operator.reconciler import GATHER_SECONDS, Reconciler
+from gpusleuth_operator.retention import Retention
+from gpusleuth_operator.settings import NodeAction, Settings
+from gpusleuth_operator.watching import watch
+from gpusleuth_operator.webhook import Webhook
 
 log = logging.getLogger(__name__)
 
-_RESTART_SECONDS = 5
 
-
-def serve(stop: threading.Event) -> None:
-    client, inventory = Client(), Inventory()
+def serve(
+    stop: threading.Event, vitals: Vitals | None = None, settings: Settings | None = None
+) -> None:
+    client, vitals, settings = Client(), vitals or Vitals(), settings or Settings()
     client.require(PODS, MONITORED_JOBS)
+    duties = (_jobs, _credentials, _silence, _retention, _nodes)
+    parts = [part for duty in duties for part in duty(client, settings, vitals)]
+    vitals.started()
     log.info("The operator is watching pods in every namespace.")
-    reconciler = Reconciler(client, inventory)
-    run_together(stop, partial(_watch, inventory, reconciler), reconciler.run)
+    run_together(stop, *parts)
 
 
-def _login(**_: Any) -> kopf.ConnectionInfo:
-    """kopf's own login prefers the service account to KUBECONFIG, so its cluster could differ."""
-    configuration = load_configuration()
-    scheme, _space, token = authorization(configuration).strip().rpartition(" ")
-    return kopf.ConnectionInfo(
-        server=configuration.host,
-        ca_path=configuration.ssl_ca_cert,
-        insecure=not configuration.verify_ssl,
-        scheme=scheme or None,
-        token=token or None,
-        certificate_path=configuration.cert_file,
-        private_key_path=configuration.key_file,
+def _jobs(client: Client, settings: Settings, vitals: Vitals) -> Iterator[Part]:
+    inventory, beat = Inventory(), vitals.heartbeat("reconciler")
+    reconciler = Reconciler(client, inventory, settings.restart_grace, beat)
+    vitals.ready_when("it has not listed the pods yet", lambda: reconciler.has_listed)
+    vitals.gauge("operator_pods", "Unfinished pods that have opted in.", lambda: len(inventory))
+    yield partial(watch, inventory, reconciler, vitals.heartbeat("watch"))
+    yield chore("Updating MonitoredJobs", reconciler.turn, GATHER_SECONDS, beat)
+
+
+def _credentials(client: Client, settings: Settings, vitals: Vitals) -> Iterator[Part]:
+    if not (settings.redis_secret or settings.ca_secret or settings.webhook_secret):
+        return
+    kept, beat = keeper.Keeper(client, settings), vitals.heartbeat("credentials")
+    vitals.ready_when("its Secrets are not all in place", lambda: kept.has_finished_once)
+    vitals.gauge(
+        "operator_certificate_expiry_timestamp_seconds",
+        "When the first of the certificates that it issues or serves expires.",
+        lambda: kept.first_expiry,
     )
-
-
-def _registry(inventory: Inventory, reconciler: Reconciler) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
-    kopf.on.login(registry=registry)(_login)
-
-    def note_listing(event: Any) -> None:
-        if event["type"] is None:
-            reconciler.watch_restarted()
-
-    @kopf.on.event("", "v1", PODS.plural, registry=registry)
-    async def pod_changed(event: Any, **_: Any) -> None:
-        note_listing(event)
-        inventory.observe(event["object"], deleted=event["type"] == "DELETED")
-
-    @kopf.on.event(GROUP, VERSION, MONITORED_JOBS.plural, registry=registry)
-    async def job_changed(event: Any, memo: Any, **_: Any) -> None:
-        note_listing(event)
-        # Undoes edits and deletions by hand. The controller's writes change neither of these.
-        metadata = event["object"]["metadata"]
-        state = (metadata["generation"], hash(frozenset(metadata.get("labels", {}).items())))
-        if event["type"] == "DELETED" or memo.get("state") != state:
-            memo["state"] = state
-            inventory.mark_changed(metadata["namespace"])
-
-    return registry
-
-
-def _settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    # kopf strips its finalizer from objects that need none. Under the default name, that would be
-    # the finalizer of some other kopf operator, on a user's pod.
-    settings.persistence.finalizer = f"{GROUP}/never-set"
-    settings.posting.enabled = False
-    settings.scanning.disabled = True
-    settings.networking.error_backoffs = (1, 2, 3)
-    settings.watching.server_timeout = 120
-    settings.watching.client_timeout = 150
-    settings.watching.reconnect_backoff = 1
-    return settings
-
-
-def _watch(inventory: Inventory, reconciler: Reconciler, stop: threading.Event) -> None:
-    # kopf would report every attempt of an outage, with a traceback.
-    if not log.isEnabledFor(logging.DEBUG):
-        logging.getLogger("kopf").setLevel(logging.CRITICAL)
-    while not stop.is_set():
-        try:
-            asyncio.run(_run_kopf(_registry(inventory, reconciler), stop))
-        except Exception as error:
-            reason = getattr(error, "message", None) or repr(error)
-            log.warning("Watching pods failed and will be retried: %s", reason)
-        stop.wait(_RESTART_SECONDS)
-
-
-async def _run_kopf(registry: kopf.OperatorRegistry, stop: threading.Event) -> None:
-    # Given `stop` itself, kopf would wait on it in a thread, and could not end before it is set.
-    flag = asyncio.Event()
-    operator = asyncio.create_task(
-        kopf.operator(
-            registry=registry,
-            settings=_settings(),
-            clusterwide=True,
-            standalone=True,
-            stop_flag=flag,
+    yield chore("Keeping the credentials", kept.turn, keeper.LOOK_SECONDS, beat)
+    if settings.webhook_listen:
+        hook = Webhook(settings.kernels_image, lambda: kept.webhook_certificate)
+        vitals.counter(
+            "operator_pods_injected", "Pods given the CUPTI library.", lambda: hook.changed
         )
-    )
-    while not (operator.done() or stop.is_set()):
-        await asyncio.sleep(0.2)
-    flag.set()
-    await operator
+        vitals.counter(
+            "operator_injection_failures", "Pods that asked in vain.", lambda: hook.failed
+        )
+        yield partial(hook.serve, settings.webhook_listen, vitals.heartbeat("webhook"))
+
+
+def _silence(client: Client, settings: Settings, vitals: Vitals) -> Iterator[Part]:
+    if settings.namespace:
+        lease, beat = silence.SilenceWatch(client, settings.namespace), vitals.heartbeat("silence")
+        vitals.gauge(
+            "operator_controller_silent", "1 while no controller works.", lambda: lease.is_silent
+        )
+        yield chore("Looking for a controller", lease.turn, silence.LOOK_SECONDS, beat)
+
+
+def _retention(client: Client, settings: Settings, vitals: Vitals) -> Iterator[Part]:
+    if settings.finding_ttl or settings.findings_per_job:
+        retention = Retention(client, settings, beat := vitals.heartbeat("retention"))
+        meaning = "Findings deleted for their age or number."
+        vitals.counter("operator_findings_deleted", meaning, lambda: retention.deleted)
+        yield chore("Deleting old findings", retention.turn, retention.seconds_between_turns, beat)
+
+
+def _nodes(client: Client, settings: Settings, vitals: Vitals) -> Iterator[Part]:
+    if settings.node_policy is not NodeAction.OFF:
+        policy, beat = node_policy.NodePolicy(client, settings), vitals.heartbeat("node policy")
+        meaning = "Nodes marked for a hardware fault, or that would be in a dry run."
+        vitals.gauge("operator_nodes_marked", meaning, lambda: policy.marked)
+        meaning = "Nodes with a hardware fault that the cap leaves unmarked."
+        vitals.gauge("operator_nodes_over_cap", meaning, lambda: policy.over_cap)
+        yield chore("Applying the node policy", policy.turn, node_policy.LOOK_SECONDS, beat)

@@ -100,7 +100,9 @@ class TestGrouping:
 
 
 class TestOptingIn:
-    @pytest.mark.parametrize("value", ["true", "True", "TRUE", "yes", "1", " true\n", True])
+    @pytest.mark.parametrize(
+        "value", ["true", "True", "TRUE", "yes", "1", " true\n", '"true"', True]
+    )
     def test_yes(self, value):
         assert summary(pod("a", monitor=value)) == [("Pod", "a", ["a"])]
 
@@ -115,6 +117,7 @@ class TestOptingIn:
             (pod("a", monitor=""), "is ''"),
             (pod("a", monitor=None, labels={"gpusleuth.io/monitor": "true"}), "be an annotation"),
             (pod("a", annotations={"gpusleuth.io/job": "x" * 254}), "at most 253"),
+            (pod("a", annotations={"kubernetes.io/config.mirror": "1f"}), "a static pod"),
         ],
     )
     def test_an_unreadable_wish_is_a_problem_and_is_not_probed(self, manifest, problem):
@@ -135,11 +138,90 @@ class TestAJobsUid:
         assert (job.job.uid, [p.name for p in job.pods]) == ("new", ["b"])
 
     def test_without_a_launchers_lasts_while_one_pod_stays(self):
-        a, b, c = (deployment_pod(name, "7d9f8b6c4") for name in "abc")
+        a, b, c = (deployment_pod(name, f"hash{name}") for name in "abc")
         first = jobs_of(a)
         rolled = jobs_of(b, existing=jobs_of(a, b, existing=first))
         assert rolled[0].job == first[0].job
         assert jobs_of(c, existing=rolled)[0].job.uid != first[0].job.uid
+
+
+def with_gpu(manifest, resource="nvidia.com/gpu"):
+    manifest["spec"]["containers"][0]["resources"] = {"limits": {resource: "8"}}
+    return manifest
+
+
+def labelled(name, **labels):
+    return pod(name, labels=labels, annotations={"gpusleuth.io/job": "llama"})
+
+
+def kubeflow(operator, **labels):
+    labels = {"operator-name": operator, "job-name": "llama", **labels}
+    return {f"training.kubeflow.org/{k.replace('_', '-')}": text for k, text in labels.items()}
+
+
+STEP = "jobset.sigs.k8s.io/replicatedjob-name"
+
+
+class TestLaunchers:
+    @pytest.mark.parametrize(
+        ("labels", "beside_cpus", "beside_gpus"),
+        [
+            (kubeflow("mpi-operator", job_role="launcher"), True, True),
+            (kubeflow("mpi-operator", job_role="launcher", replica_index="0"), False, False),
+            (kubeflow("mpi-operator", job_role="worker", replica_index="0"), False, False),
+            (kubeflow("mpijob-controller", replica_type="launcher"), True, True),
+            (kubeflow("pytorchjob-controller", job_role="master"), False, False),
+            ({STEP: "model-initializer"}, True, True),
+            ({STEP: "launcher"}, False, True),
+            ({"ray.io/node-type": "head"}, False, True),
+            ({"ray.io/node-type": "worker"}, False, False),
+            ({"volcano.sh/task-spec": "master"}, False, True),
+        ],
+    )
+    def test_are_told_by_their_own_labels_but_never_have_a_gpu(
+        self, labels, beside_cpus, beside_gpus
+    ):
+        def is_launcher(*pods):
+            return jobs_of(*pods)[0].pods[0].launcher
+
+        assert is_launcher(labelled("a", **labels), labelled("b")) == beside_cpus
+        assert is_launcher(labelled("a", **labels), with_gpu(labelled("b"))) == beside_gpus
+        assert not is_launcher(with_gpu(labelled("a", **labels)), with_gpu(labelled("b")))
+
+    @pytest.mark.parametrize(
+        ("step", "container"), [("launcher", "node"), ("model-initializer", "model-initializer")]
+    )
+    def test_a_train_job_is_one_before_its_nodes_start(self, step, container):
+        assert summary(jobset_pod("a", step, container)) == [("TrainJob", "llama", ["a"])]
+
+
+class TestSidecars:
+    def listed(self, manifest, main=None):
+        def status(name, state=None):
+            identity = {"name": name, "containerID": f"containerd://{name[0] * 64}"}
+            return {**identity, "state": state or {"running": {}}}
+
+        manifest["spec"]["containers"].append({"name": "exporter"})
+        manifest["status"] = {
+            "initContainerStatuses": [status("download", {"terminated": {}}), status("fuse")],
+            "containerStatuses": [status("exporter"), status("main", main)],
+        }
+        return jobs_of(manifest)[0].pods[0]
+
+    @pytest.mark.parametrize(
+        "resource", ["nvidia.com/gpu", "nvidia.com/mig-1g.10gb", "amd.com/gpu"]
+    )
+    def test_are_the_running_containers_without_a_gpu(self, resource):
+        assert self.listed(with_gpu(pod("a"), resource)).sidecars == ("e" * 12, "f" * 12)
+
+    def test_in_a_pod_without_a_gpu_are_only_the_init_containers(self):
+        assert self.listed(with_gpu(pod("a"), "rdma/hca")).sidecars == ("f" * 12,)
+
+    def test_a_workers_reason_for_waiting_is_kept(self):
+        assert self.listed(pod("a")).waiting == ""
+        assert (
+            self.listed(pod("a"), {"waiting": {"reason": "ErrImagePull"}}).waiting == "ErrImagePull"
+        )
 
 
 class TestAFullList:

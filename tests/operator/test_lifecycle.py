@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from urllib.request import urlopen
 
 import pytest
 
@@ -12,13 +13,17 @@ from gpusleuth_core.kube.client import ANOMALIES, MONITORED_JOBS, PODS
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod
 from support.paths import GPUSLEUTH
 from support.pods import pod, pytorch_job
+from support.servers import free_port
 from support.services import full_finding
 from support.waiting import eventually
+
+HTTP = f"127.0.0.1:{free_port()}"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def operator(cluster):
-    with cluster.service("operator") as operator:
+    flags = ("--restart-grace", "5s", "--http", HTTP)
+    with cluster.service("operator", *flags) as operator:
         yield operator
 
 
@@ -77,6 +82,30 @@ def test_an_unreadable_value_gets_one_event(namespace):
         created["metadata"]["uid"],
     )
     assert "'maybe'" in event["message"]
+
+
+def test_tuning_reaches_the_spec_and_what_cannot_be_read_gets_an_event(cluster, namespace):
+    wishes = {"gpusleuth.io/sensitivity": "High", "gpusleuth.io/muted-causes": "PythonGC, DiskOI"}
+    namespace.create_pod(pod("a", annotations=wishes))
+    job = expect(namespace, a=["a"])["a"]
+    assert (job.sensitivity, job.muted_causes) == ("high", ("PythonGC",))
+    [event] = eventually(namespace.events, "the Event")
+    assert (event["reason"], event["involvedObject"]["name"]) == ("SettingIgnored", "a")
+    assert "'DiskOI', which is not a cause (did you mean DiskIO)" in event["message"]
+
+    patch = {"metadata": {"annotations": dict.fromkeys(wishes)}}
+    cluster.client.request("PATCH", PODS.path(namespace.name, "a"), patch)
+    untuned = {"job", "pods", "podCount"}
+    eventually(lambda: set(namespace.jobs()[0]["spec"]) == untuned, "the tuning to go")
+
+
+def test_it_says_that_it_is_ready_and_counts_its_pods(namespace):
+    namespace.create_pod(pod("a"))
+    expect(namespace, a=["a"])
+    assert urlopen(f"http://{HTTP}/readyz").read() == b"ok\n"
+    lines = urlopen(f"http://{HTTP}/metrics").read().decode().splitlines()
+    [pods] = [line.split()[1] for line in lines if line.startswith("gpusleuth_operator_pods ")]
+    assert float(pods) >= 1
 
 
 def test_any_text_can_name_a_job(namespace):

@@ -23,12 +23,17 @@ PERMISSIONS = {
     "operator": {
         "pods": READ,
         "monitoredjobs": [*READ, "create", "patch", "delete"],
+        "monitoredjobs/status": ["patch"],
+        "gpuanomalies": ["list", "delete"],
         "events": ["create"],
     },
     "controller": {
         "monitoredjobs": READ,
         "monitoredjobs/status": ["patch"],
         "gpuanomalies": ["get", "list", "create", "update"],
+        "jobpaces": ["create", "patch"],
+        "incidentrecordings": ["list", "create", "patch", "delete"],
+        "tokenreviews": ["create"],
         "events": ["create"],
     },
 }
@@ -40,6 +45,7 @@ class Cluster:
         self._port = free_port()
         self.kubeconfig = folder / "admin.kubeconfig"
         self.env = {"KUBECONFIG": str(self.kubeconfig)}
+        self.signing_key = folder / "accounts.key"
         self._certificate = folder / "certificates" / "apiserver.crt"
 
     def etcd(self, url):
@@ -55,7 +61,7 @@ class Cluster:
         return self._server("etcd", flags, lambda etcd: "ready to serve" in etcd.output())
 
     def kube_apiserver(self, etcd_url):
-        key, tokens = self._folder / "accounts.key", self._folder / "tokens.csv"
+        key, tokens = self.signing_key, self._folder / "tokens.csv"
         curve = ["ecparam", "-name", "prime256v1", "-genkey", "-noout", "-out", key]
         subprocess.run([program("openssl"), *curve], check=True)
         with tokens.open("w") as file:
@@ -134,7 +140,7 @@ class Cluster:
         path = "/apis/rbac.authorization.k8s.io/v1"
         for name, permissions in PERMISSIONS.items():
             rules = [
-                {"apiGroups": ["", "gpusleuth.io"], "resources": [resource], "verbs": verbs}
+                {"apiGroups": ["*"], "resources": [resource], "verbs": verbs}
                 for resource, verbs in permissions.items()
             ]
             named = {"metadata": {"name": name}}
@@ -150,13 +156,13 @@ class Cluster:
         columns = dict(zip(header.split(), map(slice, starts, [*starts[1:], None]), strict=False))
         return [{name: line[span].strip() for name, span in columns.items()} for line in lines]
 
-    def service(self, name, *arguments, env=None):
+    def service(self, name, *arguments, env=None, ready=""):
         log = self._folder / f"{name}-{secrets.token_hex(3)}.log"
         return Server(
             log,
             *(GPUSLEUTH, name, *arguments),
             env={"KUBECONFIG": str(self._folder / f"{name}.kubeconfig"), **(env or {})},
-            ready=lambda service: f"The {name} " in service.output(),
+            ready=lambda service: (ready or f"The {name} ") in service.output(),
         )
 
     def new_namespace(self):

@@ -10,6 +10,7 @@ from gpusleuth_core.kube.client import EVENTS, ApiError, Client, Object
 log = logging.getLogger(__name__)
 
 _MESSAGE_LIMIT = 1000
+_IDENTITY = ("namespace", "name", "uid")
 
 
 def post_event(
@@ -21,7 +22,7 @@ def post_event(
         "metadata": {"name": resource_name(metadata["name"], metadata["uid"], reason, key)},
         "involvedObject": {
             **{field: about[field] for field in ("apiVersion", "kind")},
-            **{field: metadata[field] for field in ("namespace", "name", "uid")},
+            **{field: metadata[field] for field in _IDENTITY if field in metadata},
         },
         "type": "Warning" if warning else "Normal",
         "reason": reason,
@@ -32,7 +33,8 @@ def post_event(
         "count": 1,
     }
     try:
-        client.request("POST", EVENTS.path(metadata["namespace"]), event)
+        # A node has no namespace, and the API server takes its Events only in the default one.
+        client.request("POST", EVENTS.path(metadata.get("namespace", "default")), event)
     except ApiError as error:
         if error.is_outage or error.code == HTTPStatus.INTERNAL_SERVER_ERROR:
             raise

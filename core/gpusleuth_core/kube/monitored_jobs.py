@@ -4,17 +4,22 @@ import logging
 import random
 import threading
 from collections.abc import Callable, Mapping
+from enum import StrEnum
 from http import HTTPStatus
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
 from gpusleuth_core.backoff import Backoff
 from gpusleuth_core.batches import JobId
-from gpusleuth_core.findings import API_VERSION, GROUP, label_value
+from gpusleuth_core.findings import API_VERSION, GROUP, Cause, label_value
 from gpusleuth_core.kube.client import MONITORED_JOBS, ApiError, Client, Object
 
 log = logging.getLogger(__name__)
+
+_PODS_WRITTEN_PER_SECOND = 200
+
+Sensitivity = Literal["low", "normal", "high"]
 
 
 class Pod(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -22,6 +27,28 @@ class Pod(msgspec.Struct, frozen=True, omit_defaults=True):
     uid: str
     node: str = ""  # Empty until it is scheduled.
     kernels: bool = False  # It asks for kernel windows.
+    launcher: bool = False  # It only starts or prepares the ranks, so it is not probed.
+    sidecars: tuple[str, ...] = ()  # The short ids of containers that are not probed.
+    waiting: str = ""  # The kubelet's reason why it does not run.
+
+
+class Coverage(StrEnum):
+    """Whether all of a job is seen. The reasons why not are in order of urgency."""
+
+    FULL = "Full"
+    CHECKING = "Checking"
+    NO_CONTROLLER = "NoController"
+    RESTARTING = "Restarting"
+    NO_AGENT = "NoAgent"
+    NOT_RUNNING = "NotRunning"
+    UNSCHEDULED = "Unscheduled"
+    NO_RANKS = "NoRanks"
+    RANKS_MISSING = "RanksMissing"
+
+
+class Uncovered(msgspec.Struct, frozen=True):
+    pod: str
+    reason: str
 
 
 class Progress(msgspec.Struct, frozen=True, rename="camel"):
@@ -31,6 +58,9 @@ class Progress(msgspec.Struct, frozen=True, rename="camel"):
     ranks_expected: int | None = None
     ranks: str = "0/?"
     model: str = "Waiting"
+    coverage: str = Coverage.CHECKING
+    message: str = "No controller has looked at this job yet."
+    uncovered: tuple[Uncovered, ...] = ()
 
     @classmethod
     def of(cls, seen: int, expected: int | None, model_ready: bool) -> Self:
@@ -44,6 +74,10 @@ class MonitoredJob(msgspec.Struct, frozen=True):
     pods: tuple[Pod, ...]
     status: Progress = Progress()
     resource_version: str = ""
+    uid: str = ""  # The resource's own, not the job's.
+    owners: tuple[str, ...] = ()
+    sensitivity: Sensitivity = "normal"
+    muted_causes: tuple[Cause, ...] = ()
 
     @classmethod
     def of(cls, item: Object) -> Self:
@@ -54,21 +88,54 @@ class MonitoredJob(msgspec.Struct, frozen=True):
             msgspec.convert(spec["pods"], tuple[Pod, ...]),
             msgspec.convert(item.get("status", {}), Progress),
             metadata["resourceVersion"],
+            metadata.get("uid", ""),
+            tuple(spec.get("owners", ())),
+            spec.get("sensitivity", "normal"),
+            # During an upgrade, the operator may know causes that this reader does not.
+            tuple(cause for cause in Cause if cause in spec.get("mutedCauses", ())),
         )
 
     def resource(self) -> Object:
         labels = {node_label(pod.node): "" for pod in self.pods if pod.node}
         labels[f"{GROUP}/job"] = label_value(self.job.name)
+        optional = {
+            "owners": self.owners,
+            "sensitivity": self.sensitivity != "normal" and self.sensitivity,
+            "mutedCauses": self.muted_causes,
+        }
+        spec = {
+            "job": {"kind": self.job.kind, "name": self.job.name, "uid": self.job.uid},
+            "pods": self.pods,
+            "podCount": len(self.pods),
+            **{field: value for field, value in optional.items() if value},
+        }
         return {
             "apiVersion": API_VERSION,
             "kind": "MonitoredJob",
             "metadata": {"name": self.name, "namespace": self.job.namespace, "labels": labels},
-            "spec": {
-                "job": {"kind": self.job.kind, "name": self.job.name, "uid": self.job.uid},
-                "pods": [msgspec.to_builtins(pod) for pod in self.pods],
-                "podCount": len(self.pods),
-            },
+            # With lists for tuples, so that it equals what the API server gives back.
+            "spec": msgspec.json.decode(msgspec.json.encode(spec)),
         }
+
+    @property
+    def seconds_between_writes(self) -> float:
+        """Every write sends the whole list of pods to each of the job's agents."""
+        return len(self.pods) / _PODS_WRITTEN_PER_SECOND
+
+
+def write_status(client: Client, monitored: MonitoredJob, status: Progress) -> None:
+    """Does nothing if the job has changed since it was read."""
+    path = MONITORED_JOBS.path(monitored.job.namespace, monitored.name)
+    patch = {
+        # So that a new job of the same name never gets this one's figures.
+        "metadata": {"resourceVersion": monitored.resource_version},
+        "status": msgspec.to_builtins(status),
+    }
+    try:
+        client.request("PATCH", f"{path}/status", patch)
+    except ApiError as error:
+        if error.code not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            raise
 
 
 def node_label(node: str) -> str:

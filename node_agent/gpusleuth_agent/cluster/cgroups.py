@@ -13,6 +13,7 @@ from gpusleuth_agent import procfs
 
 _UID = rb"[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
 _POD = re.compile(rb"/(?:[\w-]*kubepods[a-z-]*-)?pod(%b)(?:\.slice)?(?:[/:]|$)" % _UID, re.M)
+_CONTAINER = re.compile(rb"[^/\n]*?([0-9a-f]{64})")
 
 
 def pod_uid_in(cgroups: bytes) -> str | None:
@@ -22,6 +23,13 @@ def pod_uid_in(cgroups: bytes) -> str | None:
     """
     found = _POD.search(cgroups)
     return found[1].decode().replace("_", "-") if found else None
+
+
+def container_in(cgroups: bytes) -> str:
+    """The id of the pod's container, which containerd and CRI-O both put in its cgroup's name."""
+    pod = _POD.search(cgroups)
+    found = pod and _CONTAINER.match(cgroups, pod.end())
+    return found[1].decode() if found else ""
 
 
 def pod_uid_of(pid: int) -> str | None:

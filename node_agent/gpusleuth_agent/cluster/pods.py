@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from gpusleuth_agent import procfs
-from gpusleuth_agent.cluster.cgroups import pod_uid_of
+from gpusleuth_agent.cluster.cgroups import container_in, pod_uid_in, pod_uid_of
+from gpusleuth_agent.cluster.pod_namespaces import PodNamespaces
 from gpusleuth_agent.targets import Member
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.kube.client import Client
-from gpusleuth_core.kube.monitored_jobs import Mirror, MonitoredJob, node_label
+from gpusleuth_core.kube.monitored_jobs import Mirror, MonitoredJob, Pod, node_label
 
 _LONGEST_TRUST_SECONDS = 60.0
 
@@ -34,19 +36,25 @@ class _Placement(NamedTuple):
 class MonitoredPods:
     """Targets that follow the MonitoredJobs. With none on this node, /proc is not even listed."""
 
-    def __init__(self, mirror: Mirror) -> None:
+    def __init__(self, mirror: Mirror, host_root: Path = Path("/")) -> None:
         self._mirror = mirror
+        self._namespaces = PodNamespaces(host_root)
         self._placements: dict[int, _Placement] = {}
         self.kernel_pids: Collection[int] = ()
 
-    def _by_uid(self) -> dict[str, Member]:
-        jobs = self._mirror.jobs.values()
-        return {pod.uid: Member(job.job, pod.name) for job in jobs for pod in job.pods}
+    def _listed(self) -> dict[str, tuple[JobId, Pod]]:
+        claims = [(job.job, pod) for job in self._mirror.jobs.values() for pod in job.pods]
+        actual = self._namespaces.of({pod.uid for _, pod in claims})
+        return {
+            pod.uid: (job, pod)
+            for job, pod in claims
+            if actual.get(pod.uid, job.namespace) == job.namespace
+        }
 
     def members(self) -> Mapping[int, Member]:
-        pods, now = self._by_uid(), time.monotonic()
+        pods = {uid: (job, pod) for uid, (job, pod) in self._listed().items() if not pod.launcher}
         known, self._placements = self._placements, {}
-        members = {}
+        members, now = {}, time.monotonic()
         for pid in procfs.pids() if pods else ():
             placement = known.get(pid)
             # A member is checked every time, so that a reused pid is never probed.
@@ -55,16 +63,19 @@ class MonitoredPods:
                 # are checked often, and the thousands of old ones seldom.
                 first_seen = placement.first_seen if placement else now
                 trust = min(now - first_seen, _LONGEST_TRUST_SECONDS)
-                placement = _Placement(pod_uid_of(pid), first_seen, now + trust)
+                cgroups = procfs.read(pid, "cgroup")
+                placement = _Placement(pod_uid_in(cgroups), first_seen, now + trust)
+                if placement.pod_uid in pods:
+                    job, pod = pods[placement.pod_uid]
+                    if not (pod.sidecars and container_in(cgroups).startswith(pod.sidecars)):
+                        members[pid] = Member(job, pod.name)
             self._placements[pid] = placement
-            if placement.pod_uid in pods:
-                members[pid] = pods[placement.pod_uid]
         return members
 
     def may_name(self, job: JobId, pid: int) -> bool:
         """Only monitored pods have a known namespace. The node's own processes have none."""
-        other = self._by_uid().get(pod_uid_of(pid) or "")
-        return other is not None and other.job.namespace == job.namespace
+        other = self._listed().get(pod_uid_of(pid) or "")
+        return other is not None and other[0].namespace == job.namespace
 
     def allows_kernels(self, job: JobId, pod: str) -> bool:
         monitored = self._mirror.jobs.get(job)

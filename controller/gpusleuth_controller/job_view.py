@@ -1,0 +1,41 @@
+"""What is seen of a job now. The worker writes it, and the reporters read it in their threads."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
+from gpusleuth_core.batches import FeatureBatch
+from gpusleuth_core.kube.job_paces import RankRow
+
+_SILENCE_SECONDS = 10.0
+
+
+class Sight(NamedTuple):
+    nodes: frozenset[str] = frozenset()  # Whose agents report the job.
+    pods: frozenset[str] = frozenset()  # In which they see a rank.
+
+
+class Paces(NamedTuple):
+    taken_at: float  # Unix time.
+    ranks: list[RankRow]
+
+
+class JobView:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._heard: dict[str, tuple[float, set[str]]] = {}
+        # Each is replaced whole, so that readers need no lock.
+        self.sight = Sight()
+        self.paces: Paces | None = None
+
+    def note(self, batch: FeatureBatch) -> None:
+        self._heard[batch.node] = self._clock(), {rank.pod for rank in batch.ranks}
+
+    def update(self, diagnoser: Diagnoser) -> None:
+        oldest = self._clock() - _SILENCE_SECONDS
+        self._heard = {node: heard for node, heard in self._heard.items() if heard[0] > oldest}
+        pods = frozenset(pod for _, pods in self._heard.values() for pod in pods)
+        self.sight = Sight(frozenset(self._heard), pods)
+        rows = [RankRow(*pace) for pace in diagnoser.paces()]
+        self.paces = Paces(time.time(), rows) if rows else None

@@ -1,0 +1,37 @@
+"""Removes what would mislead or get in the way once gpusleuth is uninstalled. Findings stay."""
+
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+
+from gpusleuth_core.kube.client import MONITORED_JOBS, ApiError, Client, attempt_each
+from gpusleuth_operator.node_marks import marked_nodes
+from gpusleuth_operator.settings import NodeAction, Settings
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 5
+
+
+def clean_up(client: Client, settings: Settings) -> None:
+    def unmark_nodes() -> None:
+        attempt_each(lambda node: node.take_off("it is being uninstalled"), marked_nodes(client))
+
+    def delete_jobs() -> None:
+        paths = [MONITORED_JOBS.path_of(item) for item in client.items(MONITORED_JOBS.path())]
+        attempt_each(lambda path: client.request("DELETE", path), paths)
+        log.info("Deleted %d MonitoredJobs.", len(paths))
+
+    if settings.node_policy is not NodeAction.OFF and not settings.node_policy_dry_run:
+        _despite_other_writers(unmark_nodes)
+    _despite_other_writers(delete_jobs)
+
+
+def _despite_other_writers(step: Callable[[], None]) -> None:
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return step()
+        except ApiError as error:
+            if error.code not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                raise
+    return step()

@@ -1,0 +1,81 @@
+"""The writes that turn a namespace's MonitoredJobs into those that its pods call for.
+
+Two kinds of write wait. A job whose pods were all deleted or failed is emptied rather than deleted,
+so that it keeps its model through a restart. And a large job is updated only so often.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from gpusleuth_core.batches import JobId
+from gpusleuth_core.findings import GROUP
+from gpusleuth_core.kube.client import MONITORED_JOBS, Object
+from gpusleuth_core.kube.monitored_jobs import MonitoredJob
+from gpusleuth_operator.grouping import group
+from gpusleuth_operator.pods import PodFacts
+
+
+class Write(NamedTuple):
+    job: JobId
+    method: str
+    path: str
+    body: Object
+
+
+class Planner:
+    def __init__(self, restart_grace: float, clock: Callable[[], float]) -> None:
+        self._grace, self._clock = restart_grace, clock
+        self._delete_at: dict[JobId, float] = {}
+        self._rest_until: dict[JobId, float] = {}
+
+    def due(self) -> set[str]:
+        """The namespaces in which a wait has ended."""
+        now = self._clock()
+        rested = [job for job, at in self._rest_until.items() if at <= now]
+        for job in rested:
+            del self._rest_until[job]
+        expired = [job for job, at in self._delete_at.items() if at <= now]
+        return {job.namespace for job in (*rested, *expired)}
+
+    def writes(
+        self, namespace: str, pods: list[PodFacts], interrupted: set[str], items: Iterable[Object]
+    ) -> Iterator[Write]:
+        existing = [(item, MonitoredJob.of(item)) for item in items]
+        wanted = {job.name: job for job in group(pods, (job for _, job in existing))}
+        emptied = {job.job for _, job in existing if job.name not in wanted}
+        for gone in [j for j in self._delete_at if j.namespace == namespace and j not in emptied]:
+            del self._delete_at[gone]
+        for item, found in existing:
+            path, job = MONITORED_JOBS.path_of(item), wanted.get(found.name)
+            if job is None and self._may_restart(found, interrupted):
+                job = msgspec.structs.replace(found, pods=())
+            if job is None or job.job != found.job:
+                yield Write(found.job, "DELETE", path, {"preconditions": {"uid": found.uid}})
+                continue
+            wanted.pop(found.name, None)
+            if job.job not in self._rest_until and (patch := _patch(item, job.resource())):
+                self._rest_until[job.job] = self._clock() + job.seconds_between_writes
+                yield Write(job.job, "PATCH", path, patch)
+        for job in wanted.values():
+            yield Write(job.job, "POST", MONITORED_JOBS.path(namespace), job.resource())
+
+    def _may_restart(self, found: MonitoredJob, interrupted: set[str]) -> bool:
+        # An empty one was left by the operator's last run.
+        cut_short = not found.pods or any(pod.uid in interrupted for pod in found.pods)
+        if cut_short and found.job.kind != "Pod":
+            self._delete_at.setdefault(found.job, self._clock() + self._grace)
+        return found.job in self._delete_at and self._clock() < self._delete_at[found.job]
+
+
+def _patch(item: Object, wanted: Object) -> Object | None:
+    """A patch rather than an update, because the controller writes the status meanwhile."""
+    labels = item["metadata"].get("labels", {})
+    ours = {key: text for key, text in labels.items() if key.partition("/")[0].endswith(GROUP)}
+    if (item["spec"], ours) == (wanted["spec"], wanted["metadata"]["labels"]):
+        return None
+    return {  # None removes a key.
+        "metadata": {"labels": {**dict.fromkeys(ours), **wanted["metadata"]["labels"]}},
+        "spec": {**dict.fromkeys(item["spec"]), **wanted["spec"]},
+    }
