@@ -8,14 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 
 from gpusleuth_agent.agent import Agent
 from gpusleuth_agent.health import State, Unavailable
 from gpusleuth_agent.node import Settings
 from gpusleuth_agent.targets import Descendants
-from gpusleuth_cli.rendering import plain
+from gpusleuth_cli.rendering import plain, terminal
 from gpusleuth_cli.watching import local_job
 from gpusleuth_core.batches import SECOND_NS, CollectorStatus
 
@@ -51,7 +50,7 @@ class Report:
         return {"collectors": collectors, "ranks": self.ranks, "probeHitSeconds": self.hit_seconds}
 
     def print(self) -> None:
-        console = Console(highlight=False)
+        console = terminal()
         table = Table(box=None, pad_edge=False)
         costs = ("AGENT CPU", "PROBES", "LOST") if self.seconds else ()
         for heading in ("COLLECTOR", "STATE", *costs, "REASON AND REMEDY"):

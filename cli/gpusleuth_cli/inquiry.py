@@ -85,12 +85,18 @@ class Inquiry:
         requests = self.diagnoser.kernel_requests() if self.diagnoser else {}
         return [pid for pids in requests.values() for pid in pids]
 
-    def warn_if_blind(self) -> None:
+    @property
+    def blindness(self) -> str:
         """No findings must not pass for health where nothing could have been found."""
         if not self.has_seen_steps:
-            log.warning("No PyTorch steps were seen, so no slowdown could have been found.")
-        elif not (self.has_learned or self.findings):
-            log.warning("Too few steps were seen to learn the job's pace.")
+            return "No PyTorch steps were seen, so no slowdown could have been found."
+        if not (self.has_learned or self.findings):
+            return "Too few steps were seen to learn the job's pace."
+        return ""
+
+    def warn_if_blind(self) -> None:
+        if self.blindness:
+            log.warning(self.blindness)
 
     def _record(self, arrival: Arrival) -> None:
         try:

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from gpusleuth_cli.arguments import as_kubectl_reads
+from gpusleuth_cli.options import is_plugin
 from gpusleuth_core.errors import BadInput, SleuthError
 from gpusleuth_core.plugins import modules_in
 
@@ -40,7 +42,12 @@ def _common_options(
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
     app.callback()(_common_options)
     for module in modules_in("gpusleuth_cli.commands"):
         name = module.__name__.rpartition(".")[2]
@@ -50,7 +57,8 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     try:
-        build_app()()
+        name = "kubectl gpusleuth" if is_plugin() else None
+        build_app()(args=as_kubectl_reads(sys.argv[1:]), prog_name=name)
     except SleuthError as error:
         print(f"gpusleuth: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

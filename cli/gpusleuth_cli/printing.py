@@ -7,12 +7,14 @@ from gpusleuth_cli.options import Style
 from gpusleuth_core.text import printable
 
 
-def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+def table_lines(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], gap: int = 3
+) -> list[str]:
     """A row is never wrapped or cut, and no cell is blank, so that grep and awk work."""
     lines = [[heading.upper() for heading in headings]]
     lines += [["<none>" if c in (None, "") else printable(str(c)) for c in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["   ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return [(" " * gap).join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,6 +1,7 @@
 """Findings as people read them. Whatever a job named stays plain text, never markup."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable
 
@@ -8,7 +9,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gpusleuth_core.findings import Evidence, Finding, Phase
+from gpusleuth_cli.units import against_baseline
+from gpusleuth_core.findings import Finding, Phase
 from gpusleuth_core.text import printable
 
 
@@ -16,20 +18,13 @@ def plain(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style=style)
 
 
-def _amount(value: float, unit: str) -> str:
-    if unit == "share":
-        return f"{value:.0%}"
-    if unit == "s" and value < 1:
-        return f"{value * 1000:.3g} ms"
-    return f"{value:.6g} {unit}".rstrip()
+def terminal(*, stderr: bool = False) -> Console:
+    """With NO_COLOR, Rich would still print bold and dim."""
+    is_plain = bool(os.environ.get("NO_COLOR"))
+    return Console(stderr=stderr, highlight=False, color_system=None if is_plain else "auto")
 
 
-def _evidence(item: Evidence) -> str:
-    usual = "" if item.baseline is None else f" (usually {_amount(item.baseline, item.unit)})"
-    return f"{item.signal} {_amount(item.observed, item.unit)}{usual}"
-
-
-def _heading(finding: Finding) -> Text:
+def heading(finding: Finding) -> Text:
     status = finding.status
     resolved = status.phase is Phase.RESOLVED
     return Text.assemble(
@@ -49,7 +44,7 @@ def describe(finding: Finding) -> RenderableType:
         "Started": [status.started_at or ""],
         "Resolved": [status.resolved_at or ""],
         "Chain": status.chain,
-        "Evidence": [_evidence(item) for item in status.evidence],
+        "Evidence": [f"{item.signal} {against_baseline(item)}" for item in status.evidence],
         "Or else": [f"{other.cause} ({other.confidence}%)" for other in status.alternatives],
         "Action": [status.action],
     }
@@ -59,19 +54,19 @@ def describe(finding: Finding) -> RenderableType:
     for label, lines in rows.items():
         for index, line in enumerate(filter(None, lines)):
             table.add_row("" if index else f"  {label}", plain(line))
-    return Group(_heading(finding), table)
+    return Group(heading(finding), table)
 
 
 def announcer(
     *, stderr: bool = False, console: Console | None = None
 ) -> Callable[[Finding, Finding | None], None]:
     """Prints a finding when it opens or its story changes, and a line when it resolves."""
-    console = console or Console(stderr=stderr, highlight=False)
+    console = console or terminal(stderr=stderr)
 
     def announce(finding: Finding, earlier: Finding | None) -> None:
         status = finding.status
         if status.phase is Phase.RESOLVED:
-            console.print(_heading(finding))
+            console.print(heading(finding))
         elif earlier is None or (
             (earlier.status.cause, earlier.status.culprit) != (status.cause, status.culprit)
         ):
@@ -81,7 +76,7 @@ def announcer(
 
 
 def print_findings(findings: Iterable[Finding]) -> None:
-    console, findings = Console(highlight=False), list(findings)
+    console, findings = terminal(), list(findings)
     for finding in findings:
         console.print(describe(finding))
     if not findings:

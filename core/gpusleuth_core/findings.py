@@ -1,6 +1,7 @@
 """The GPUAnomaly resource. The API server and the command line's JSON hold this same object."""
 
 import hashlib
+import math
 import re
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -126,6 +127,14 @@ class _Resource(_Part, frozen=True):
     metadata: _Metadata
     spec: _Spec
     status: Status
+
+    def __post_init__(self) -> None:
+        status = self.status
+        for text in filter(None, (status.started_at, status.detected_at, status.resolved_at)):
+            seconds_of(text)
+        figures = (figure for item in status.evidence for figure in (item.baseline, item.observed))
+        if not all(math.isfinite(figure or 0) for figure in figures):
+            raise ValueError("a figure of its evidence is not a number")
 
 
 class Finding(_Part, frozen=True):

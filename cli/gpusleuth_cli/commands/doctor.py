@@ -3,27 +3,73 @@ from typing import Annotated
 
 import typer
 
-from gpusleuth_cli.options import Disable, Format, HostRoot, Output, process_ids, switches
+from gpusleuth_cli import suggestions
+from gpusleuth_cli.options import (
+    AllNamespaces,
+    Context,
+    Disable,
+    HostRoot,
+    Kubeconfig,
+    Namespace,
+    Style,
+    Styled,
+    is_plugin,
+    process_ids,
+    switches,
+)
+from gpusleuth_core.errors import BadInput
 
 
 def command(
+    job: Annotated[
+        str,
+        typer.Argument(
+            metavar="[JOB]",
+            autocompletion=suggestions.jobs,
+            show_default=False,
+            help="A job or a pod in the cluster: say whether it is monitored, and if not, why.",
+        ),
+    ] = "",
+    cluster: Annotated[
+        bool | None,
+        typer.Option(
+            "--cluster/--local",
+            show_default=False,
+            help="Check the installation, as under kubectl; or this machine, as otherwise.",
+        ),
+    ] = None,
     pid: Annotated[
         list[str] | None,
         typer.Option(
             "--pid", "-p", metavar="PID", help="Also try the probes on this running job, for 5 s."
         ),
     ] = None,
-    output: Output = Format.TEXT,
+    namespace: Namespace = "",
+    all_namespaces: AllNamespaces = False,
+    context: Context = "",
+    kubeconfig: Kubeconfig = None,
+    output: Styled = Style.TEXT,
     disable: Disable = None,
     host_root: HostRoot = Path("/"),
 ) -> None:
-    """List what this node can and cannot see, why, and what to do about it."""
+    """List what this node, or a cluster's installation, can and cannot see, and what to do."""
+    wants_cluster = any((cluster, job, namespace, all_namespaces, context, kubeconfig))
+    wants_machine = cluster is False or bool(pid)
+    if wants_cluster and wants_machine:
+        raise BadInput("--local and --pid check this machine, so they take no job or cluster.")
+    if wants_cluster or (is_plugin() and not wants_machine):
+        from gpusleuth_cli import cluster_checkup
+        from gpusleuth_cli.kubectl import connect
+
+        scope = connect(namespace, all_namespaces, context, kubeconfig)
+        cluster_checkup.report(cluster_checkup.examine(scope, job), output)
+        return
     from gpusleuth_cli import checkup, watching
-    from gpusleuth_cli.rendering import print_json
+    from gpusleuth_cli.printing import print_object
 
     settings = watching.local_settings(switches(disable), host_root)
     report = checkup.examine(settings, process_ids(pid) if pid else [])
-    if output is Format.JSON:
-        print_json([], **report.as_json())
+    if output.is_data:
+        print_object({"findings": [], **report.as_json()}, output)
     else:
         report.print()

@@ -3,24 +3,51 @@ from typing import Annotated
 
 import typer
 
-from gpusleuth_cli.options import Format, Out, Output
+from gpusleuth_cli.options import Format, Html, Out, Output
 
 
 def command(
-    file: Annotated[Path, typer.Argument(help="A recording made with --record.")],
+    file: Annotated[Path, typer.Argument(help="A recording made with --record or `export`.")],
     out: Out = None,
+    html: Html = None,
+    perfetto: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write every layer and the findings, for Perfetto."),
+    ] = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Diagnose a recording. It gives the findings that the live run gave."""
+    from gpusleuth_cli.outputs import check_target, writing
     from gpusleuth_core.recordings import read_recording
 
     arrivals = read_recording(file)
+    if html:
+        check_target(html, [file, out, perfetto])
+    if perfetto:
+        check_target(perfetto, [file, out])
+    from contextlib import ExitStack
+
     from gpusleuth_cli.inquiry import Inquiry, refuse_same_file
+    from gpusleuth_cli.perfetto import Trace
+    from gpusleuth_cli.progress import showing
     from gpusleuth_cli.rendering import print_findings, print_json
 
     refuse_same_file(out, file)
-    with Inquiry(out) as inquiry:
+    with ExitStack() as work:
+        inquiry = work.enter_context(Inquiry(out))
+        trace = Trace(work.enter_context(writing(perfetto))) if perfetto else None
+        advance = work.enter_context(showing(f"Replaying {file.name}", unit="batches"))
         for arrival in arrivals:
             inquiry.receive(arrival)
+            if trace:
+                trace.add(arrival)
+            advance(1)
+        findings = list(inquiry.findings.values())
+        if trace:
+            trace.finish(findings)
     inquiry.warn_if_blind()
-    (print_json if output is Format.JSON else print_findings)(inquiry.findings.values())
+    if html:
+        from gpusleuth_cli.incident_page import write_page
+
+        write_page(html, file.name, findings, inquiry.blindness)
+    (print_json if output is Format.JSON else print_findings)(findings)

@@ -1,0 +1,62 @@
+import time
+from typing import Annotated
+
+import typer
+
+from gpusleuth_cli.options import (
+    AllNamespaces,
+    Context,
+    FindingsFile,
+    Kubeconfig,
+    Namespace,
+    Style,
+    Styled,
+)
+
+
+def command(
+    since: Annotated[
+        str,
+        typer.Option(
+            metavar="TIME", help="Leave out findings that resolved before, as in 24h or 7d."
+        ),
+    ] = "",
+    file: FindingsFile = None,
+    namespace: Namespace = "",
+    all_namespaces: AllNamespaces = False,
+    context: Context = "",
+    kubeconfig: Kubeconfig = None,
+    output: Styled = Style.TEXT,
+) -> None:
+    """Sum the GPU time lost by cause, job and node, over the findings that are kept."""
+    from gpusleuth_cli.fleet import Fleet
+    from gpusleuth_cli.printing import print_object
+    from gpusleuth_core.findings import seconds_of
+    from gpusleuth_operator.settings import seconds
+
+    period = seconds("--since", since) if since else 0
+    if file:
+        from gpusleuth_cli.finding_files import read_findings
+
+        findings = [each for each in read_findings(file) if namespace in ("", each.job.namespace)]
+        where = f"in {file}"
+    else:
+        from gpusleuth_cli.kubectl import connect
+        from gpusleuth_cli.lookup import readable
+        from gpusleuth_core.kube.client import ANOMALIES
+
+        scope = connect(namespace, all_namespaces, context, kubeconfig)
+        findings = readable(scope.items(ANOMALIES))
+        where = scope.where if scope.namespace else "in all namespaces"
+    if period:
+        oldest, where = time.time() - period, f"{where} in the last {since.strip()}"
+        findings = [
+            f for f in findings if not (t := f.status.resolved_at) or seconds_of(t) >= oldest
+        ]
+    fleet = Fleet.of(findings)
+    if output.is_data:
+        print_object(
+            {"findings": [each.resource() for each in findings], **fleet.as_json()}, output
+        )
+    else:
+        fleet.print(where, is_wide=output is Style.WIDE)

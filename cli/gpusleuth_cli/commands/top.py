@@ -1,0 +1,43 @@
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from gpusleuth_cli import suggestions
+from gpusleuth_cli.options import AllNamespaces, Context, Kubeconfig, Namespace, Style, Styled
+
+
+def command(
+    job: Annotated[
+        str,
+        typer.Argument(
+            metavar="[JOB]",
+            autocompletion=suggestions.jobs,
+            show_default=False,
+            help="A monitored job, or one of its pods. Needless if there is only one.",
+        ),
+    ] = "",
+    watch: Annotated[
+        bool | None,
+        typer.Option(
+            "--watch/--once",
+            "-w",
+            show_default=False,
+            help="Go on until Ctrl-C, as on a terminal; or print once, as in a pipe.",
+        ),
+    ] = None,
+    namespace: Namespace = "",
+    all_namespaces: AllNamespaces = False,
+    context: Context = "",
+    kubeconfig: Kubeconfig = None,
+    output: Styled = Style.TEXT,
+) -> None:
+    """Show each rank's step time and phases, live."""
+    from gpusleuth_cli.following import follow
+    from gpusleuth_cli.kubectl import connect
+    from gpusleuth_cli.pace_view import find_job
+
+    scope = connect(namespace, all_namespaces, context, kubeconfig)
+    monitored = find_job(scope, job)
+    with suppress(KeyboardInterrupt):
+        follow(scope._replace(namespace=monitored.job.namespace), monitored.name, output, watch)
