@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gpusleuth_controller import pod_events, shared_nodes
 from gpusleuth_core.findings import GROUP, Phase
 from gpusleuth_core.kube.client import ANOMALIES, Client, Object
 from gpusleuth_core.kube.events import post_event
@@ -21,8 +22,10 @@ def write(client: Client, wanted: Object, check_lease: Callable[[], object]) -> 
     metadata = (found or wanted)["metadata"]
     labels = {k: v for k, v in metadata.get("labels", {}).items() if not k.startswith(f"{GROUP}/")}
     labels |= {**wanted["metadata"]["labels"], PHASE_LABEL: wanted["status"]["phase"]}
-    body = {**wanted, "metadata": {**metadata, "labels": labels}}
+    annotations = {**metadata.get("annotations", {}), **wanted["metadata"].get("annotations", {})}
+    body = {**wanted, "metadata": {**metadata, "labels": labels, "annotations": annotations}}
     if found:
+        body = shared_nodes.carry_over(found, body)
         return client.request("PUT", ANOMALIES.path_of(wanted), body)
     return client.request("POST", ANOMALIES.path(metadata["namespace"]), body)
 
@@ -37,3 +40,4 @@ def announce(client: Client, anomaly: Object, message: str) -> None:
     job, active = anomaly["spec"]["job"], anomaly["status"]["phase"] == Phase.ACTIVE
     text = f"{job['kind']} {job['name']}: {message}"
     post_event(client, anomaly, event_reason(anomaly), text, key="", warning=active)
+    pod_events.announce(client, anomaly, event_reason(anomaly), text)

@@ -1,25 +1,46 @@
 """One leased job: its diagnosis, and how much of that Redis has yet to hear of."""
 
 import logging
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import partial
+from math import inf
 
 import msgspec
 
+from gpusleuth_controller.catch_up import CatchUp, Timed
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
+from gpusleuth_controller.excerpts import Excerpts, Keep
+from gpusleuth_controller.job_view import JobView
 from gpusleuth_controller.leases import Lease
-from gpusleuth_controller.store import Entry
+from gpusleuth_controller.store import Entry, time_of
 from gpusleuth_core.batches import FeatureBatch
-from gpusleuth_core.findings import Finding
+from gpusleuth_core.findings import Cause, Finding
 from gpusleuth_core.kube.monitored_jobs import Progress
+from gpusleuth_core.vetting import weed
 
 log = logging.getLogger(__name__)
 
-_Input = TypeVar("_Input")
+# When no agent of a job is heard, they may all be cut off and buffering. So diagnosis's clock stops
+# after a few seconds, and the silence counts only if no backlog comes to fill it.
+_TICKED_SECONDS = 5.0
+PATIENCE_SECONDS = 300.0
+_UNCOVERED_SECONDS = 10.0
+
+
+@dataclass
+class Tally:
+    """Of all of a worker's jobs."""
+
+    batches: int = 0
+    skipped_values: int = 0
+    errors: int = 0
 
 
 class HeldJob:
-    def __init__(self, lease: Lease, taken_at: float) -> None:
+    def __init__(
+        self, lease: Lease, taken_at: float, keep: Keep | None = None, tally: Tally | None = None
+    ) -> None:
         self.lease = lease
         self._label = f"{lease.job.namespace}/{lease.job.name}"
         snapshot, self.cursor = lease.load()
@@ -31,54 +52,120 @@ class HeldJob:
                 log.warning(
                     "Learning %s anew: its snapshot is unreadable (%s).", self._label, error
                 )
+        self._diagnosed_until = self.cursor
+        # On Redis's clock: the latest time that diagnosis was told, and the latest that it was not.
+        self._clock = self._withheld_until = 0.0
+        self._catch_up = CatchUp(time_of(self.cursor))
+        self._excerpts, self._tally = Excerpts(keep), tally or Tally()
         self._unsaved: dict[str, bytes] = {}
-        self._failed = False
+        self._has_failed = self._has_skipped = self._is_unheard = False
         # On the worker's monotonic clock.
-        self.heard_at = self.fed_at = self.saved_at = taken_at
-        # For the publisher's thread. None until it says more than the snapshot did.
+        self.taken_at = self.heard_at = self.saved_at = self.kept_up_at = taken_at
+        self.ranks = 0
+        # For the reporters' threads. None until it says more than the snapshot did.
         self.progress: Progress | None = None
+        self.view = JobView()
 
     @property
     def has_news(self) -> bool:
         return bool(self._unsaved)
 
+    @property
+    def is_calm(self) -> bool:
+        """A snapshot leaves out the raw signals, and only an incident would miss them."""
+        return not (self._unsaved or self._catch_up.is_holding or self._diagnoser.findings)
+
     def kernel_requests(self) -> dict[str, list[int]]:
         return self._diagnoser.kernel_requests()
 
+    def tune(self, sensitivity: str, muted: Collection[Cause]) -> None:
+        self._diagnoser.tune(sensitivity, muted)
+
     def feed(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            self._diagnose(self._feed_one, entry)
-            self.cursor = entry.id
+            self._attempt(partial(self._take, entry))
+            self.cursor, self._is_unheard = entry.id, False
+            self._note_position()
 
-    def _feed_one(self, entry: Entry) -> list[Finding]:
-        return self._diagnoser.feed(FeatureBatch.FromString(entry.data), entry.arrived_at)
+    def _take(self, entry: Entry) -> None:
+        batch = FeatureBatch.FromString(entry.data)
+        self._tally.batches += 1
+        if skipped := weed(batch):
+            self._tally.skipped_values += skipped
+            if not self._has_skipped:
+                log.warning("Skipping unknown or impossible values of %s.", self._label)
+            self._has_skipped = True
+        self.view.note(batch)
+        self._feed_timed(self._catch_up.add(batch, len(entry.data), entry.arrived_at))
+
+    def _feed_timed(self, batches: Iterable[Timed]) -> None:
+        for due, batch in batches:
+            self._pass_withheld_time(due)
+            self._clock, self._withheld_until = max(self._clock, due), 0.0
+            self._diagnose(partial(self._diagnoser.feed, batch, self._clock))
+
+    def _note_position(self) -> None:
+        if not self._catch_up.is_holding:
+            self._diagnosed_until = self.cursor
 
     def tick(self, now: float) -> None:
-        self._diagnose(self._diagnoser.tick, now)
+        """For a job that has been silent until `now`."""
+        self._feed_timed(self._catch_up.release(now))
+        self._note_position()
+        silence = now - time_of(self.cursor)
+        self._is_unheard = silence > _UNCOVERED_SECONDS
+        if self._catch_up.is_holding:
+            return
+        self._withheld_until = now
+        if not _TICKED_SECONDS < silence < PATIENCE_SECONDS:
+            self._pass_withheld_time(now)
+            self._tick_at(now)
+
+    def _pass_withheld_time(self, until: float) -> None:
+        """In steps, as it would have passed: ranks are forgotten before their findings close."""
+        start = max(self._clock, time_of(self._diagnosed_until))
+        seconds = min(self._withheld_until - start, until - start, PATIENCE_SECONDS)
+        for step in range(1, int(seconds / _TICKED_SECONDS) + 1):
+            self._tick_at(start + step * _TICKED_SECONDS)
+
+    def _tick_at(self, now: float) -> None:
+        self._clock = max(self._clock, now)
+        self._diagnose(partial(self._diagnoser.tick, self._clock))
 
     def finish(self, now: float) -> None:
-        self._diagnose(self._diagnoser.finish, now)
+        self._feed_timed(self._catch_up.release(inf))
+        self._note_position()
+        self._diagnose(partial(self._diagnoser.finish, max(self._clock, now)))
         self._diagnoser = Diagnoser(self.lease.job)
 
     def update_progress(self) -> None:
-        coverage = self._diagnoser.coverage()
-        self.progress = Progress.of(
-            coverage.ranks_seen, coverage.ranks_expected, coverage.model_ready
-        )
+        if self._is_unheard:
+            self.progress, self.view = Progress(), JobView()
+        elif not self._catch_up.is_holding:
+            self.ranks, expected, is_ready = self._diagnoser.coverage()
+            self._attempt(partial(self.view.update, self._diagnoser))
+            self.progress = Progress.of(self.ranks, expected, is_ready)
 
-    def _diagnose(self, step: Callable[[_Input], list[Finding]], argument: _Input) -> None:
+    def _diagnose(self, step: Callable[[], list[Finding]]) -> None:
+        def keep_findings() -> None:
+            for finding in (findings := step()):
+                self._unsaved[finding.name] = msgspec.json.encode(finding.resource())
+            self._excerpts.follow(findings, self._diagnoser.ranks)
+
+        self._attempt(keep_findings)
+
+    def _attempt(self, action: Callable[[], object]) -> None:
         try:
-            findings = step(argument)
+            action()
         except Exception:
             # Whatever one batch does to the diagnosis, the rest and the other jobs must go on.
-            level = logging.DEBUG if self._failed else logging.ERROR
+            level = logging.DEBUG if self._has_failed else logging.ERROR
             log.log(level, "Diagnosis of %s skipped an input.", self._label, exc_info=True)
-            self._failed = True
-            return
-        for finding in findings:
-            self._unsaved[finding.name] = msgspec.json.encode(finding.resource())
+            self._has_failed = True
+            self._tally.errors += 1
 
     def save(self) -> None:
         active = [finding.name for finding in self._diagnoser.findings]
-        self.lease.save(self._diagnoser.snapshot(), self.cursor, active, self._unsaved)
+        snapshot = self._diagnoser.snapshot()
+        self.lease.save(snapshot, self._diagnosed_until, active, self._unsaved, self.ranks)
         self._unsaved = {}

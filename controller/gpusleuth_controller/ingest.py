@@ -1,16 +1,18 @@
-"""Takes batches from agents, and acknowledges each once Redis has it. It keeps no state.
+"""Takes batches from agents, and acknowledges each once Redis has it. It keeps no batch itself.
 
 A batch that can never be stored is refused in its acknowledgement, and the stream goes on: failing
 the stream would make the agent send it again for ever, ahead of every other job's batches. When
-Redis is away the stream does fail, and the agent keeps the batches.
+Redis is away or the token is refused, the stream does fail, and the agent keeps the batches.
 """
 
 import asyncio
 import logging
-import re
 import threading
+import time
 from collections.abc import AsyncIterator
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import grpc
 import msgspec
@@ -18,19 +20,40 @@ import redis.asyncio
 from google.protobuf.message import DecodeError
 
 from gpusleuth_controller import keys
-from gpusleuth_controller.connections import connect_async
+from gpusleuth_controller.certificate import Certificate
+from gpusleuth_controller.connections import RedisAccess, connect_async
+from gpusleuth_controller.identity import Denied, Reviewer
+from gpusleuth_controller.placements import Placements
 from gpusleuth_core.backoff import Backoff
-from gpusleuth_core.batches import BATCH_VERSION, Ack, FeatureBatch, JobId
+from gpusleuth_core.batches import Ack, FeatureBatch, JobId
 from gpusleuth_core.errors import SleuthError
-from gpusleuth_core.transport import BATCH_BYTES_LIMIT, KEEPALIVE, PING_MS, SERVICE
+from gpusleuth_core.rates import TokenBucket
+from gpusleuth_core.text import printable
+from gpusleuth_core.transport import (
+    BATCH_BYTES_LIMIT,
+    KEEPALIVE,
+    PING_MS,
+    SERVICE,
+    TOKEN_HEADER,
+    TOKEN_SCHEME,
+    is_loopback,
+)
+from gpusleuth_core.vetting import RANKS_LIMIT, refusal
+from gpusleuth_core.vitals import Vitals
+
+__all__ = ["RANKS_LIMIT", "Guard", "Ingest", "refusal", "serve"]
 
 log = logging.getLogger(__name__)
 
-RANKS_LIMIT = 1024
-_NAME_LIMIT = 512
+JOBS_LIMIT = 20_000
 # Workers trim what they have diagnosed. These bounds matter only while none is keeping up.
 STREAM_ENTRIES_LIMIT = 100_000
 _STREAM_MS_LIMIT = 600_000
+# Of one stream. A faster one is slowed down, not refused. The burst is an agent's whole buffer.
+BYTES_PER_SECOND, BURST_BYTES = 4 << 20, 32 << 20
+_LEAST_COST = 4 << 10
+_MIRROR_LAG_SECONDS = 2.0
+_COMPLAINT_SECONDS = 60.0
 
 _APPEND = """
 local id = redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[2], '*', 'batch', ARGV[1])
@@ -38,83 +61,191 @@ local oldest = tonumber(string.match(id, '^%d+')) - tonumber(ARGV[3])
 redis.call('XTRIM', KEYS[1], 'MINID', string.format('%d', oldest))
 redis.call('EXPIRE', KEYS[1], ARGV[4])
 """
+_HAS_ROOM = """
+local is_known = redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 1
+return is_known or redis.call('SCARD', KEYS[1]) < tonumber(ARGV[2])
+"""
 _OPTIONS = (
     *KEEPALIVE,
     ("grpc.http2.min_ping_interval_without_data_ms", PING_MS // 2),
     # Above the limit, so that a batch just over it gets a refusal that says so.
     ("grpc.max_receive_message_length", 2 * BATCH_BYTES_LIMIT),
+    # An agent has one stream, and opens a new connection for the next.
+    ("grpc.max_concurrent_streams", 4),
+    ("grpc.max_connection_idle_ms", 60_000),
     # Otherwise a second controller on the same port would silently take half of the agents.
     ("grpc.so_reuseport", 0),
 )
 
 
-def refusal(batch: FeatureBatch, size: int) -> str:
-    if size > BATCH_BYTES_LIMIT:
-        return f"A batch of {size} bytes is over the limit of {BATCH_BYTES_LIMIT}."
-    if batch.version != BATCH_VERSION:
-        return f"This controller reads batches of version {BATCH_VERSION}, not {batch.version}."
-    if not all(0 < len(n) <= _NAME_LIMIT for n in (*JobId.of(batch), batch.node, batch.agent_run)):
-        return f"A batch must name its job, node and agent, in up to {_NAME_LIMIT} characters each."
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", batch.job.namespace):
-        return "The job's namespace is not a valid name."
-    if batch.end_ns <= batch.start_ns:
-        return "A batch must end after it starts."
-    if len(batch.ranks) > RANKS_LIMIT:
-        return f"A batch of {len(batch.ranks)} ranks is over the limit of {RANKS_LIMIT} per node."
-    return ""
+class Guard(NamedTuple):
+    reviewer: Reviewer
+    placements: Placements
+
+
+@dataclass
+class _Stream:
+    token: str
+    rate: TokenBucket = field(default_factory=lambda: TokenBucket(BYTES_PER_SECOND, BURST_BYTES))
+    jobs: set[JobId] = field(default_factory=set)
+    patient_after: float = 0.0
 
 
 class Ingest:
-    def __init__(self, client: redis.asyncio.Redis) -> None:
-        self._redis = client
+    def __init__(self, client: redis.asyncio.Redis, guard: Guard | None = None) -> None:
+        self._redis: Any = client
+        self._guard = guard
         self._outage = Backoff(log, "Storing batches")
+        self._complain_at = 0.0
+        self.streams = self.denied = self.stored = self.stored_bytes = self.refused = 0
 
     async def push(self, messages: AsyncIterator[bytes], context: Any) -> AsyncIterator[Ack]:
-        async for data in messages:
-            try:
-                batch = FeatureBatch.FromString(data)
-            except DecodeError:
-                yield Ack(refusal="A message was not a FeatureBatch.")
-                continue
-            pids: list[int] = []
-            if not (reason := refusal(batch, len(data))):
-                try:
-                    pids = (await self._store(JobId.of(batch), data)).get(batch.node, [])
-                except redis.RedisError as error:
-                    self._outage.failed(error)
-                    await context.abort(grpc.StatusCode.UNAVAILABLE, "it cannot store batches")
-                self._outage.succeeded()
-            yield Ack(sequence=batch.sequence, refusal=reason, kernel_pids=pids)
+        headers = dict(context.invocation_metadata() or ())
+        stream = _Stream(headers.get(TOKEN_HEADER, "").removeprefix(TOKEN_SCHEME))
+        self.streams += 1
+        try:
+            if self._guard:  # Before a stranger's first message is even read.
+                await self._guard.reviewer.node_of(stream.token)
+            async for data in messages:
+                ack = await self._take(stream, data)
+                self.refused += bool(ack.refusal)
+                yield ack
+                if pause := stream.rate.spend(max(len(data), _LEAST_COST)):
+                    await asyncio.sleep(pause)
+        except Denied as denial:
+            self._note_denial(context.peer(), denial)
+            await context.abort(denial.code, str(denial))
+        except redis.RedisError as error:
+            self._outage.failed(error)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it cannot store batches")
+        finally:
+            self.streams -= 1
+
+    async def _take(self, stream: _Stream, data: bytes) -> Ack:
+        try:
+            batch = FeatureBatch.FromString(data)
+        except DecodeError:
+            return Ack(refusal="A message was not a FeatureBatch.")
+        job = JobId.of(batch)
+        reason = (
+            refusal(batch, len(data))
+            or await self._trespass(stream, batch)
+            or await self._overcrowding(stream, job)
+        )
+        if reason:
+            return Ack(sequence=batch.sequence, refusal=reason)
+        requests = await self._store(job, data)
+        return Ack(sequence=batch.sequence, kernel_pids=requests.get(batch.node, []))
+
+    async def _trespass(self, stream: _Stream, batch: FeatureBatch) -> str:
+        if not self._guard:
+            return ""
+        if (node := await self._guard.reviewer.node_of(stream.token)) != batch.node:
+            reason = f"the token is of node {node}, not {printable(batch.node)}"
+            raise Denied(grpc.StatusCode.PERMISSION_DENIED, reason)
+        job, pods = JobId.of(batch), {rank.pod for rank in batch.ranks}
+        # The agent may have heard of a new pod first. Waiting often would delay its other jobs.
+        now = time.monotonic()
+        deadline = now + _MIRROR_LAG_SECONDS * (now >= stream.patient_after)
+        while not self._guard.placements.allows(job, node, pods):
+            if time.monotonic() >= deadline:
+                stream.patient_after = time.monotonic() + 5 * _MIRROR_LAG_SECONDS
+                return f"No MonitoredJob of {job.namespace}/{job.name} has these pods on {node}."
+            await asyncio.sleep(0.1)
+        return ""
+
+    async def _overcrowding(self, stream: _Stream, job: JobId) -> str:
+        if job not in stream.jobs:
+            if not await self._redis.eval(
+                _HAS_ROOM, 1, keys.JOBS, keys.encode_job(job), JOBS_LIMIT
+            ):
+                return f"The controller already has its limit of {JOBS_LIMIT} jobs."
+            stream.jobs.add(job)
+        return ""
 
     async def _store(self, job: JobId, data: bytes) -> dict[str, list[int]]:
         """Returns the job's requests for kernel windows."""
         limits = STREAM_ENTRIES_LIMIT, _STREAM_MS_LIMIT, keys.EXPIRY_SECONDS
-        pipeline = self._redis.pipeline(transaction=False)
-        pipeline.eval(_APPEND, 1, keys.JobKeys.of(job).batches, data, *limits)
+        job_keys, pipeline = keys.JobKeys.of(job), self._redis.pipeline(transaction=False)
+        pipeline.eval(_APPEND, 1, job_keys.batches, data, *limits)
         # With every batch, so that an emptied Redis learns of the job again.
         pipeline.sadd(keys.JOBS, keys.encode_job(job))
-        pipeline.get(keys.JobKeys.of(job).kernel_requests)
-        *_, requests = await pipeline.execute()
-        return msgspec.json.decode(requests or b"{}", type=dict[str, list[int]])
+        pipeline.get(job_keys.kernel_requests)
+        # The client's own error would quote the command, and with it the batch.
+        replies = await pipeline.execute(raise_on_error=False)
+        if error := next((reply for reply in replies if isinstance(reply, Exception)), None):
+            raise error
+        self._outage.succeeded()
+        self.stored, self.stored_bytes = self.stored + 1, self.stored_bytes + len(data)
+        return msgspec.json.decode(replies[-1] or b"{}", type=dict[str, list[int]])
+
+    def _note_denial(self, peer: str, denial: Denied) -> None:
+        self.denied += 1
+        if denial.code is not grpc.StatusCode.UNAVAILABLE and time.monotonic() >= self._complain_at:
+            self._complain_at = time.monotonic() + _COMPLAINT_SECONDS
+            log.warning("Refused %s (%d so far): %s.", peer, self.denied, denial)
+
+    async def keep_watch(self, vitals: Vitals, stop: threading.Event) -> None:
+        """Until `stop` is set, follows what must be known even when no agent is sending."""
+        has_redis = False
+        vitals.ready_when("Redis does not answer", lambda: has_redis)
+        vitals.gauge("ingest_streams", "Agents that are connected.", lambda: self.streams)
+        vitals.counter("ingest_streams_denied", "Streams without an identity.", lambda: self.denied)
+        vitals.counter("ingest_batches", "Batches stored.", lambda: self.stored)
+        vitals.counter("ingest_bytes", "Their size, uncompressed.", lambda: self.stored_bytes)
+        vitals.counter("ingest_batches_refused", "Batches refused.", lambda: self.refused)
+        beat = vitals.heartbeat("ingest")
+        vitals.started()
+        while not stop.is_set():
+            beat()
+            if self._guard:
+                self._guard.placements.follow()
+            try:
+                has_redis = bool(await self._redis.ping())
+            except redis.RedisError:
+                has_redis = False
+            await asyncio.to_thread(stop.wait, 1)
 
 
-async def _serve(redis_url: str, address: str, stop: threading.Event) -> None:
-    async with connect_async(redis_url) as client:
-        push: Any = grpc.stream_stream_rpc_method_handler(
-            Ingest(client).push, response_serializer=Ack.SerializeToString
-        )
-        handlers = [grpc.method_handlers_generic_handler(SERVICE, {"Push": push})]
-        server = grpc.aio.server(handlers=handlers, options=_OPTIONS)
-        try:
+def _listen(server: Any, address: str, credentials: grpc.ServerCredentials | None) -> None:
+    try:
+        if credentials:
+            server.add_secure_port(address, credentials)
+        else:
             server.add_insecure_port(address)
-        except RuntimeError as error:
-            advice = "choose a free port on one of this machine's addresses with --listen"
-            raise SleuthError(f"Cannot listen on {address}; {advice}.") from error
-        await server.start()
-        log.info("The controller takes batches on %s.", address)
-        await asyncio.to_thread(stop.wait)
-        await server.stop(grace=None)
+    except RuntimeError as error:
+        advice = "choose a free port on one of this machine's addresses with --listen"
+        raise SleuthError(f"Cannot listen on {address}; {advice}.") from error
 
 
-def serve(redis_url: str, address: str, stop: threading.Event) -> None:
-    asyncio.run(_serve(redis_url, address, stop))
+def serve(
+    redis_url: RedisAccess | str,
+    address: str,
+    stop: threading.Event,
+    *,
+    tls_dir: Path | None = None,
+    guard: Guard | None = None,
+    vitals: Vitals | None = None,
+) -> None:
+    async def serving() -> None:
+        async with connect_async(redis_url) as client:
+            ingest = Ingest(client, guard)
+            push: Any = grpc.stream_stream_rpc_method_handler(
+                ingest.push, response_serializer=Ack.SerializeToString
+            )
+            handlers = [grpc.method_handlers_generic_handler(SERVICE, {"Push": push})]
+            server = grpc.aio.server(handlers=handlers, options=_OPTIONS)
+            _listen(server, address, credentials)
+            await server.start()
+            if not (guard or is_loopback(address)):
+                advice = "set --tls-dir and --agent-account"
+                log.warning("Whoever can connect to %s is believed; %s.", address, advice)
+            log.info("The controller takes batches on %s%s.", address, " over TLS" * bool(tls_dir))
+            try:
+                await ingest.keep_watch(vitals or Vitals(), stop)
+            finally:
+                await server.stop(grace=None)
+
+    credentials = Certificate(tls_dir).credentials(stop) if tls_dir else None
+    if credentials or not tls_dir:
+        asyncio.run(serving())

@@ -1,10 +1,11 @@
 """Where things are in Redis.
 
 A job's keys share a hash tag, so Redis Cluster would keep them in one slot and a script may touch
-them together. A change to what any key holds needs a new version in the prefix.
+them together. Keys and fields may be added, but a change to one needs a new version in the prefix.
 """
 
 import hashlib
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import msgspec
@@ -13,6 +14,7 @@ from gpusleuth_core.batches import JobId
 
 PREFIX = "gpusleuth:v1"
 JOBS = f"{PREFIX}:jobs"  # A set of every job that has keys, each as JSON.
+WORKERS = f"{PREFIX}:workers"  # A hash: each replica's load, and until when that holds.
 # A backstop: a worker deletes a job's keys when the job ends.
 EXPIRY_SECONDS = 7 * 24 * 3600
 
@@ -22,19 +24,24 @@ class JobKeys(NamedTuple):
 
     lease: str  # The token of the worker that holds the job.
     batches: str  # A stream. An entry's id is the time of its arrival, by Redis's clock.
-    state: str  # A hash: the diagnosis's snapshot, the last batch in it, and its Active findings.
+    state: str  # A hash: the snapshot, its last batch, its Active findings, the number of ranks.
     outbox: str  # A hash: findings that the API server has yet to take, by name.
 
     @classmethod
     def of(cls, job: JobId) -> Self:
-        # A digest, because a job's name may hold braces.
-        tag = hashlib.sha256(encode_job(job)).hexdigest()[:24]
+        tag = _tag(job)
         return cls(*(f"{PREFIX}:{{{tag}}}:{field}" for field in cls._fields))
 
     @property
     def kernel_requests(self) -> str:
         """JSON: by node, the pids of which a kernel window is wanted. It expires in seconds."""
         return f"{self.state}:kernel-requests"
+
+
+@lru_cache(maxsize=4096)
+def _tag(job: JobId) -> str:
+    """A digest, because a job's name may hold braces."""
+    return hashlib.sha256(encode_job(job)).hexdigest()[:24]
 
 
 def encode_job(job: JobId) -> bytes:

@@ -5,7 +5,7 @@ therefore changes nothing, whatever it believes, and no clock but Redis's own is
 """
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -16,18 +16,22 @@ from gpusleuth_core.batches import JobId
 
 START = b"0-0"  # Before a stream's first entry.
 
-_FENCE = """
+# They all run in a full Redis too, because only a worker can make room there.
+_TAKE = """#!lua flags=allow-oom
+return redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2])
+"""
+_FENCE = """#!lua flags=allow-oom
 local lease, batches, state, outbox = unpack(KEYS)
 if redis.call('GET', lease) ~= ARGV[1] then return false end
 """
 _RENEW = "return redis.call('PEXPIRE', lease, ARGV[2])"
 _RELEASE = "return redis.call('DEL', lease)"
 _UNPUBLISHED = "return redis.call('HGETALL', outbox)"
-# Trimming comes first: a full Redis lets a script go on if its first write takes no memory.
 _SAVE = """
 redis.call('XTRIM', batches, 'MINID', ARGV[3])
 redis.call('HSET', state, 'cursor', ARGV[3], 'snapshot', ARGV[4], 'active', ARGV[5])
-for i = 6, #ARGV, 2 do redis.call('HSET', outbox, ARGV[i], ARGV[i + 1]) end
+redis.call('HSET', state, 'ranks', ARGV[6])
+for i = 7, #ARGV, 2 do redis.call('HSET', outbox, ARGV[i], ARGV[i + 1]) end
 redis.call('EXPIRE', state, ARGV[2])
 redis.call('EXPIRE', outbox, ARGV[2])
 return 1
@@ -63,15 +67,16 @@ class Lease:
     @classmethod
     def take(cls, client: redis.Redis, job: JobId, seconds: float) -> Self | None:
         lease = cls(client, job, seconds)
-        taken = client.set(lease.keys.lease, lease._token, nx=True, px=lease._milliseconds)
+        taken = lease._redis.eval(_TAKE, 1, lease.keys.lease, lease._token, lease._milliseconds)
         return lease if taken else None
 
     def _run(self, script: str, *arguments: object) -> Any:
-        fenced = _FENCE + script
-        result = self._redis.eval(fenced, len(self.keys), *self.keys, self._token, *arguments)
-        if result is None:
+        if (result := self._send(self._redis, script, *arguments)) is None:
             raise LeaseLost
         return result
+
+    def _send(self, to: Any, script: str, *arguments: object) -> Any:
+        return to.eval(_FENCE + script, len(self.keys), *self.keys, self._token, *arguments)
 
     def check(self) -> None:
         self._run("return 1")
@@ -87,12 +92,17 @@ class Lease:
         return Saved(snapshot, cursor or START)
 
     def save(
-        self, snapshot: bytes, cursor: bytes, active: Iterable[str], changed: Mapping[str, bytes]
+        self,
+        snapshot: bytes,
+        cursor: bytes,
+        active: Iterable[str],
+        changed: Mapping[str, bytes],
+        ranks: int = 0,
     ) -> None:
         """All at once: a finding is never in the snapshot without being on its way to the user."""
         names = msgspec.json.encode(list(active))
         pairs = (part for pair in changed.items() for part in pair)
-        self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, *pairs)
+        self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *pairs)
 
     def unpublished(self) -> dict[str, bytes]:
         flat = self._run(_UNPUBLISHED)
@@ -108,3 +118,11 @@ class Lease:
             return False
         self._redis.srem(JOBS, encode_job(self.job))
         return True
+
+
+def renew_all(client: redis.Redis, leases: Sequence[Lease]) -> list[bool]:
+    """In one round trip. Says of each whether it is still held."""
+    pipeline = client.pipeline(transaction=False)
+    for lease in leases:
+        lease._send(pipeline, _RENEW, lease._milliseconds)
+    return [reply is not None for reply in pipeline.execute()]

@@ -2,10 +2,12 @@
 
 import logging
 import threading
+import time
+from collections.abc import Callable
 
 import redis
 
-from gpusleuth_controller import anomalies
+from gpusleuth_controller import anomalies, shared_nodes
 from gpusleuth_controller.store import Store
 from gpusleuth_core.backoff import Backoff
 from gpusleuth_core.findings import Phase, timestamp
@@ -14,12 +16,14 @@ from gpusleuth_core.kube.client import ANOMALIES, ApiError, Client
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 30.0
+_SECONDS_PER_WRITE = 0.1
 _EXPLANATION = (
     "Closed because the controller lost this finding's state, not because the job recovered."
 )
 
 
-def sweep(client: Client, store: Store) -> None:
+def sweep(client: Client, store: Store, wait: Callable[[float], object] = time.sleep) -> None:
+    """It ends early if `wait` returns something true."""
     # The list comes first. A finding is in Redis before it is published, so one that is listed and
     # then not found there is lost, or else has been resolved since and the write will conflict.
     selector = f"{anomalies.PHASE_LABEL}={Phase.ACTIVE}"
@@ -29,6 +33,8 @@ def sweep(client: Client, store: Store) -> None:
         metadata, status = anomaly["metadata"], anomaly["status"]
         if (metadata["namespace"], metadata["name"]) in tracked:
             continue
+        if wait(_SECONDS_PER_WRITE):
+            return
         metadata["labels"][anomalies.PHASE_LABEL] = Phase.RESOLVED
         status.update(phase=Phase.RESOLVED, resolvedAt=timestamp(store.now()))
         status["action"] = f"{_EXPLANATION} {status['action']}"
@@ -41,13 +47,14 @@ def sweep(client: Client, store: Store) -> None:
             continue
         anomalies.announce(client, resolved, _EXPLANATION)
         log.warning("%s/%s: %s", metadata["namespace"], metadata["name"], _EXPLANATION)
+    shared_nodes.amend(client, (each for each in active if each["status"]["phase"] == Phase.ACTIVE))
 
 
 def keep_sweeping(client: Client, store: Store, stop: threading.Event) -> None:
     backoff, pause = Backoff(log, "Looking for forgotten findings"), 0.0
     while not stop.wait(pause):
         try:
-            sweep(client, store)
+            sweep(client, store, stop.wait)
         except (ApiError, redis.RedisError) as error:
             pause = backoff.failed(error)
         else:

@@ -1,31 +1,88 @@
 """The controller's parts, joined. Any number of controllers may share one Redis."""
 
 import threading
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-import msgspec
+from threadpoolctl import threadpool_limits
 
-from gpusleuth_controller import ingest, orphans, progress
-from gpusleuth_controller.connections import connect
+from gpusleuth_controller import heartbeat, ingest, orphans, pace_reports, progress
+from gpusleuth_controller.connections import RedisAccess, connect, connect_when_up
+from gpusleuth_controller.identity import Reviewer, user_name
+from gpusleuth_controller.placements import Placements
 from gpusleuth_controller.publisher import Publisher
+from gpusleuth_controller.recording_keeper import DEFAULT_LIMIT, RecordingKeeper
 from gpusleuth_controller.store import Store
 from gpusleuth_controller.worker import Pace, Worker
+from gpusleuth_core.errors import BadInput
 from gpusleuth_core.kube.client import ANOMALIES, MONITORED_JOBS, Client
 from gpusleuth_core.kube.monitored_jobs import Mirror
-from gpusleuth_core.threads import run_together
+from gpusleuth_core.threads import Part, run_together
+from gpusleuth_core.vitals import Vitals
 
 
-def serve(redis_url: str, address: str, stop: threading.Event) -> None:
-    store, client = Store(connect(redis_url)), Client()
+@dataclass(frozen=True)
+class Options:
+    tls_dir: Path | None = None
+    agent_account: str = ""
+    waits_for_redis: bool = False
+    namespace: str = ""  # Of the Lease by which the operator knows that a controller runs.
+    recordings_kept: int = DEFAULT_LIMIT
+
+    def __post_init__(self) -> None:
+        if self.agent_account and user_name(self.agent_account) and not self.tls_dir:
+            raise BadInput("--agent-account needs --tls-dir: tokens must not travel in the clear.")
+
+
+def serve(
+    redis_url: RedisAccess | str,
+    address: str,
+    stop: threading.Event,
+    options: Options | None = None,
+    vitals: Vitals | None = None,
+) -> None:
+    options, vitals = options or Options(), vitals or Vitals()
+    redis = connect_when_up(redis_url, stop) if options.waits_for_redis else connect(redis_url)
+    if redis is None:
+        return
+    store, client = Store(redis), Client()
     client.require(ANOMALIES, MONITORED_JOBS)
-    with Mirror(client, partial(msgspec.structs.replace, pods=())) as mirror:
-        publisher = Publisher(client)
-        worker = Worker(store, lambda job: job in mirror.jobs, publisher.announce, Pace())
-        run_together(
-            stop,
-            partial(ingest.serve, redis_url, address),
+    # The fits are tiny, and a pool of threads for each would only spin.
+    with Mirror(client, keep=lambda job: job) as mirror, threadpool_limits(1):
+        guard = None
+        if options.agent_account:
+            reviewer = Reviewer(client, options.agent_account)
+            reviewer.require_permission()
+            guard = ingest.Guard(reviewer, Placements(lambda: mirror.jobs))
+        publisher = Publisher(client, vitals=vitals)
+        keeper = RecordingKeeper(client, options.recordings_kept)
+        worker = Worker(
+            store,
+            lambda job: job in mirror.jobs,
+            publisher.announce,
+            Pace(),
+            settings=lambda job: mirror.jobs.get(job),
+            keep=keeper.keep if options.recordings_kept else None,
+            vitals=vitals,
+        )
+        parts: list[Part] = [
+            partial(
+                ingest.serve,
+                redis_url,
+                address,
+                tls_dir=options.tls_dir,
+                guard=guard,
+                vitals=vitals,
+            ),
             worker.run,
             publisher.run,
             partial(progress.keep_reporting, client, mirror, store, worker.held),
+            partial(pace_reports.keep_reporting, client, mirror, worker.held),
             partial(orphans.keep_sweeping, client, store),
-        )
+        ]
+        if options.recordings_kept:
+            parts.append(keeper.run)
+        if options.namespace:
+            parts.append(partial(heartbeat.keep_beating, client, store, options.namespace))
+        run_together(stop, *parts)

@@ -1,6 +1,7 @@
 """Reads of Redis that span jobs, and need no lease."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,6 +12,11 @@ from gpusleuth_core.batches import JobId
 
 # Shared equally among the jobs, so that one job's backlog does not hold up the others.
 _ENTRIES_PER_READ = 500
+_LEAST_SHARE = 8
+
+
+def time_of(entry_id: bytes) -> float:
+    return int(entry_id.partition(b"-")[0]) / 1000
 
 
 class Entry(NamedTuple):
@@ -19,7 +25,7 @@ class Entry(NamedTuple):
 
     @property
     def arrived_at(self) -> float:
-        return int(self.id.partition(b"-")[0]) / 1000
+        return time_of(self.id)
 
 
 class Store:
@@ -32,7 +38,11 @@ class Store:
         return float(seconds + microseconds / 1e6)
 
     def jobs(self) -> set[JobId]:
-        return {decode_job(member) for member in self.redis.smembers(JOBS)}
+        jobs = set()
+        for member in self.redis.smembers(JOBS):
+            with suppress(msgspec.DecodeError):
+                jobs.add(decode_job(member))
+        return jobs
 
     def unleased(self, jobs: Iterable[JobId]) -> list[JobId]:
         jobs, pipeline = list(jobs), self.redis.pipeline(transaction=False)
@@ -40,19 +50,34 @@ class Store:
             pipeline.exists(JobKeys.of(job).lease)
         return [job for job, leased in zip(jobs, pipeline.execute(), strict=True) if not leased]
 
+    def ranks(self, jobs: Iterable[JobId]) -> dict[JobId, int]:
+        """As last saved, or 0."""
+        jobs, pipeline = list(jobs), self.redis.pipeline(transaction=False)
+        for job in jobs:
+            pipeline.hget(JobKeys.of(job).state, "ranks")
+        return {job: int(count or 0) for job, count in zip(jobs, pipeline.execute(), strict=True)}
+
     def read(self, cursors: Mapping[str, bytes], seconds: float) -> dict[str, list[Entry]]:
         """What each stream has after its cursor. Waits if none has anything."""
-        share = max(_ENTRIES_PER_READ // len(cursors), 8)
+        share = max(_ENTRIES_PER_READ // len(cursors), _LEAST_SHARE)
         streams = self.redis.xread(cursors, share, round(seconds * 1000))
         return {
             key.decode(): [Entry(entry_id, fields[b"batch"]) for entry_id, fields in entries]
             for key, entries in streams or ()
         }
 
+    def read_on(self, key: str, entries: list[Entry]) -> list[Entry]:
+        """What follows these, if there may be more: a large job outruns any equal share."""
+        if len(entries) < _LEAST_SHARE:
+            return []
+        more = self.redis.xrange(key, b"(" + entries[-1].id, count=_ENTRIES_PER_READ)
+        return [Entry(entry_id, fields[b"batch"]) for entry_id, fields in more]
+
     def request_kernels(self, job: JobId, pids: Mapping[str, list[int]], seconds: float) -> None:
         """Unfenced: at worst, a worker that has lost the job asks for a window too many."""
         key = JobKeys.of(job).kernel_requests
-        self.redis.set(key, msgspec.json.encode(pids), px=round(seconds * 1000))
+        with suppress(redis.OutOfMemoryError):
+            self.redis.set(key, msgspec.json.encode(pids), px=round(seconds * 1000))
 
     def tracked_findings(self) -> set[tuple[str, str]]:
         """The namespace and name of each finding that is Active, or on its way to the user."""

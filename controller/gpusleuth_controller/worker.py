@@ -3,24 +3,35 @@
 Everything that matters is in Redis, so a worker can be killed at any moment: the next one restores
 the last snapshot and reads the stream on from there. A finding leaves a worker only through a save,
 so the user never sees one that its successor does not know.
+
+Each job's work runs in a pool's thread, one piece at a time. So one job's model fit or backlog only
+shares the processor with the others: they do not wait for it to end, and no lease lapses.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import redis
 
-from gpusleuth_controller.held_job import HeldJob
-from gpusleuth_controller.leases import Lease, LeaseLost
-from gpusleuth_controller.store import Store
+from gpusleuth_controller.excerpts import Keep
+from gpusleuth_controller.held_job import HeldJob, Tally
+from gpusleuth_controller.leases import Lease, LeaseLost, renew_all
+from gpusleuth_controller.shares import Loads, Membership, weight
+from gpusleuth_controller.store import Entry, Store
 from gpusleuth_core.backoff import LONGEST_SECONDS, Backoff
 from gpusleuth_core.batches import JobId
+from gpusleuth_core.kube.monitored_jobs import MonitoredJob
+from gpusleuth_core.vitals import STUCK_SECONDS, Vitals
 
 log = logging.getLogger(__name__)
+
+_THREADS = 16
+_UPKEEPS_BEFORE_ANYONE_TAKES = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,13 @@ class Pace:
     # resolving findings because of it would split one incident in two.
     settle: float = 3 * LONGEST_SECONDS
     linger: float = 5.0  # How long a job with no MonitoredJob must be silent to have ended.
+    stay: float = 30.0  # Before a job may move on to even out the load.
+
+
+@dataclass
+class _Task:
+    future: futures.Future[bool]
+    submitted_at: float
 
 
 class Worker:
@@ -43,75 +61,135 @@ class Worker:
         is_monitored: Callable[[JobId], bool],
         announce: Callable[[Lease], object],
         pace: Pace,
+        *,
+        settings: Callable[[JobId], MonitoredJob | None] = lambda job: None,
+        keep: Keep | None = None,
+        vitals: Vitals | None = None,
     ) -> None:
         """`announce` is told of each lease whose outbox may have something new."""
         self._store, self._pace = store, pace
         self._is_monitored, self._announce = is_monitored, announce
+        self._settings, self._keep = settings, keep
+        self._membership = Membership(store.redis, pace.lease)
         self._held: dict[JobId, HeldJob] = {}
+        self._tasks: dict[HeldJob, _Task] = {}
+        self._free_since: dict[JobId, float] = {}
+        self._given_up: set[JobId] = set()
         self._upkeep_at = 0.0
         self._settled_at = time.monotonic() + pace.settle
+        self._tally, self._lags, self._lost_leases = Tally(), dict[JobId, float](), 0
+        self._beat = self._show_in(vitals or Vitals())
+
+    def _show_in(self, vitals: Vitals) -> Callable[[], None]:
+        def lag() -> float:
+            return max(self._lags.copy().values(), default=0)
+
+        tally = self._tally
+        vitals.gauge("worker_jobs", "Jobs that this replica holds.", lambda: len(self._held))
+        vitals.gauge("worker_load", "Their ranks, and 4 for each job.", self._load)
+        vitals.gauge("worker_lag_seconds", "The longest that a job's last batch waited.", lag)
+        vitals.counter("worker_batches", "Batches read from Redis.", lambda: tally.batches)
+        vitals.counter("worker_values_skipped", "Unknown or absurd.", lambda: tally.skipped_values)
+        vitals.counter("worker_errors", "Inputs that diagnosis failed on.", lambda: tally.errors)
+        vitals.counter("worker_leases_lost", "Leases that ran out.", lambda: self._lost_leases)
+        return vitals.heartbeat("worker")
 
     def held(self) -> list[HeldJob]:
         return list(self._held.values())
 
+    def _load(self) -> int:
+        return sum(weight(held.ranks) for held in self.held())
+
     def run(self, stop: threading.Event) -> None:
         backoff = Backoff(log, "Reading batches from Redis")
-        while not stop.is_set():
-            try:
-                self._turn(stop)
-                backoff.succeeded()
-            except redis.RedisError as error:
-                stop.wait(backoff.failed(error))
-                self._settled_at = time.monotonic() + self._pace.settle
+        with futures.ThreadPoolExecutor(_THREADS, "diagnosis") as pool:
+            while not stop.is_set():
+                oldest = time.monotonic() - STUCK_SECONDS
+                if all(task.submitted_at > oldest for task in self._tasks.values()):
+                    self._beat()
+                try:
+                    self._turn(pool, stop)
+                    backoff.succeeded()
+                except redis.RedisError as error:
+                    stop.wait(backoff.failed(error))
+                    self._settled_at = time.monotonic() + self._pace.settle
         with suppress(redis.RedisError):
+            self._collect()
+            self._membership.leave()
             for held in self.held():
-                with self._holding(held):
-                    held.save()
-                    held.lease.release()
+                self._give_up(held)
 
-    def _turn(self, stop: threading.Event) -> None:
-        wait = self._pace.upkeep / 4
-        cursors = {held.lease.keys.batches: held.cursor for held in self.held()}
-        if not cursors:
+    def _turn(self, pool: futures.Executor, stop: threading.Event) -> None:
+        self._collect()
+        glance = self._pace.upkeep / 20
+        wait = glance if self._tasks else self._pace.upkeep / 4
+        idle = [held for held in self.held() if held not in self._tasks]
+        if not idle:
             stop.wait(wait)
         # Both clocks are read first: a job that the read finds silent was silent until then.
         now, started = self._store.now(), time.monotonic()
+        cursors = {held.lease.keys.batches: held.cursor for held in idle}
         arrivals = self._store.read(cursors, wait) if cursors else {}
-        upkeep = started >= self._upkeep_at
-        for held in sorted(self.held(), key=lambda held: held.fed_at):
-            with self._holding(held):
-                if entries := arrivals.get(held.lease.keys.batches):
-                    held.heard_at = time.monotonic()
-                    # With many backlogs at once, the rest go first next turn: leases need renewing.
-                    if held.heard_at - started < self._pace.upkeep:
-                        held.feed(entries)
-                        held.fed_at = held.heard_at
-                if upkeep:
-                    self._keep_up(held, now, started - held.heard_at)
-                if held.has_news:
-                    self._save(held)
-        if upkeep:
+        submitted = []
+        for held in idle:
+            entries = arrivals.get(held.lease.keys.batches, [])
+            if entries or started - held.kept_up_at >= self._pace.upkeep:
+                submitted.append(pool.submit(self._work, held, entries, now, started))
+                self._tasks[held] = _Task(submitted[-1], started)
+        futures.wait(submitted, glance)
+        if started >= self._upkeep_at:
             self._upkeep_at = started + self._pace.upkeep
-            self._take_jobs()
+            self._collect()
+            self._renew()
+            self._share()
 
-    def _keep_up(self, held: HeldJob, now: float, silence: float) -> None:
-        held.lease.renew()
+    def _collect(self) -> None:
+        """Raises one of Redis's errors once every finished task is accounted for."""
+        failure = None
+        for held in [held for held, task in self._tasks.items() if task.future.done()]:
+            try:
+                with self._holding(held):
+                    if not self._tasks.pop(held).future.result():
+                        self._forget(held)
+            except redis.RedisError as error:
+                failure = error
+        if failure:
+            raise failure
+
+    def _work(self, held: HeldJob, entries: list[Entry], now: float, started: float) -> bool:
+        """Says whether the job goes on."""
+        if monitored := self._settings(held.lease.job):
+            held.tune(monitored.sensitivity, monitored.muted_causes)
+        if entries:
+            held.heard_at = time.monotonic()
+            held.feed(entries)
+            held.feed(self._store.read_on(held.lease.keys.batches, entries))
+            self._lags[held.lease.job] = now + time.monotonic() - started - entries[-1].arrived_at
+        if started - held.kept_up_at >= self._pace.upkeep:
+            held.kept_up_at = started
+            if not self._keep_up(held, now, started - held.heard_at):
+                return False
+        if held.has_news:
+            self._save(held)
+        return True
+
+    def _keep_up(self, held: HeldJob, now: float, silence: float) -> bool:
         silent = silence >= self._pace.upkeep
         settled = time.monotonic() >= self._settled_at
         if settled and silence >= self._pace.linger and not self._is_monitored(held.lease.job):
             held.finish(now)
             self._save(held)
-            if held.lease.retire(held.cursor):
-                del self._held[held.lease.job]
-            return
+            return not held.lease.retire(held.cursor)
         if silent and settled:
             held.tick(now)
+            self._lags.pop(held.lease.job, None)
         if settled or not silent:
             held.update_progress()
         if requests := held.kernel_requests():
             self._store.request_kernels(held.lease.job, requests, 2 * self._pace.upkeep)
         if time.monotonic() - held.saved_at >= self._pace.save:
             self._save(held)
+        return True
 
     def _save(self, held: HeldJob) -> None:
         news = held.has_news
@@ -120,28 +198,84 @@ class Worker:
         if news:
             self._announce(held.lease)
 
-    def _take_jobs(self) -> None:
-        for job in self._store.unleased(self._store.jobs() - self._held.keys()):
+    def _renew(self) -> None:
+        jobs = self.held()
+        renewed = renew_all(self._store.redis, [held.lease for held in jobs])
+        for held, is_renewed in zip(jobs, renewed, strict=True):
+            # A task may have just retired its job. If the lease is really lost, its save will tell.
+            if not (is_renewed or held in self._tasks):
+                self._lose(held)
+
+    def _share(self) -> None:
+        if not (jobs := self._store.jobs()):
+            self._membership.leave()
+        elif loads := self._membership.exchange(self._load()):
+            if free := self._store.unleased(jobs - self._held.keys()):
+                self._take_jobs(loads, self._store.ranks(free))
+            else:
+                self._free_since, self._given_up = {}, set()
+                self._shed_jobs(loads)
+
+    def _take_jobs(self, loads: Loads, ranks: dict[JobId, int]) -> None:
+        now = time.monotonic()
+        self._free_since = {job: self._free_since.get(job, now) for job in ranks}
+        patience = _UPKEEPS_BEFORE_ANYONE_TAKES * self._pace.upkeep
+        overdue = [job for job, since in self._free_since.items() if now - since > patience]
+        weights = {job: weight(count) for job, count in ranks.items() if job not in self._given_up}
+        for job in dict.fromkeys([*overdue, *loads.to_take(weights)]):
             if lease := Lease.take(self._store.redis, job, self._pace.lease):
-                held = self._held[job] = HeldJob(lease, time.monotonic())
-                log.debug("Diagnosing %s/%s.", job.namespace, job.name)
-                self._announce(held.lease)  # Its last worker may have left findings unpublished.
+                self._hold(lease, ranks[job])
             if time.monotonic() >= self._upkeep_at:
                 return  # The leases already held need renewing first.
 
+    def _hold(self, lease: Lease, ranks: int) -> None:
+        job = lease.job
+        try:
+            held = HeldJob(lease, time.monotonic(), self._keep, self._tally)
+        except (redis.ConnectionError, redis.TimeoutError):
+            raise
+        except Exception:
+            log.exception("Putting %s/%s aside.", job.namespace, job.name)
+            return
+        held.ranks, self._held[job] = ranks, held
+        log.debug("Diagnosing %s/%s.", job.namespace, job.name)
+        self._announce(lease)  # Its last worker may have left findings unpublished.
+
+    def _shed_jobs(self, loads: Loads) -> None:
+        latest = time.monotonic() - self._pace.stay
+        idle = (held for held in self.held() if held not in self._tasks and held.taken_at <= latest)
+        for held in loads.to_give_up({held: weight(held.ranks) for held in idle if held.is_calm}):
+            self._given_up.add(held.lease.job)
+            self._give_up(held)
+            if time.monotonic() >= self._upkeep_at:
+                return
+
+    def _give_up(self, held: HeldJob) -> None:
+        with self._holding(held):
+            held.save()
+            held.lease.release()
+            self._forget(held)
+
+    def _forget(self, held: HeldJob) -> None:
+        self._held.pop(held.lease.job, None)
+        self._lags.pop(held.lease.job, None)
+
+    def _lose(self, held: HeldJob) -> None:
+        log.warning("Lost the lease on %s/%s.", held.lease.job.namespace, held.lease.job.name)
+        self._lost_leases += 1
+        self._forget(held)
+        # This worker or Redis was away for long, so agents may be waiting to retry.
+        self._settled_at = time.monotonic() + self._pace.settle
+
     @contextmanager
     def _holding(self, held: HeldJob) -> Iterator[None]:
-        job = held.lease.job
         try:
             yield
         except LeaseLost:
-            log.warning("Lost the lease on %s/%s.", job.namespace, job.name)
-            self._held.pop(job, None)
-            # This worker or Redis was away for long, so agents may be waiting to retry.
-            self._settled_at = time.monotonic() + self._pace.settle
+            self._lose(held)
         except redis.RedisError:
             raise
         except Exception:
             # It resumes from its snapshot once the lease runs out. The other jobs go on.
-            log.exception("Putting %s/%s aside.", job.namespace, job.name)
-            self._held.pop(job, None)
+            log.exception("Putting %s/%s aside.", held.lease.job.namespace, held.lease.job.name)
+            self._forget(held)

@@ -1,15 +1,21 @@
 """The agent's uplink against the real ingest and a real Redis."""
 
 import logging
+import time
 
 import pytest
 
+from gpusleuth_agent.cluster import uplink as uplink_module
 from gpusleuth_agent.cluster.backlog import Backlog
 from gpusleuth_agent.cluster.uplink import Uplink
+from gpusleuth_controller.keys import JobKeys
 from gpusleuth_core.backoff import LONGEST_SECONDS, Backoff
+from gpusleuth_core.batches import FeatureBatch, Rank
 from gpusleuth_core.transport import BATCH_BYTES_LIMIT
+from support.relays import Relay
 from support.servers import free_port
 from support.services import empty_batch, running_ingest, stored_sequences
+from support.simulated_job import JOB
 from support.waiting import eventually
 
 
@@ -66,6 +72,38 @@ class TestTheUplink:
             delivered(uplink)
         assert (stored_sequences(redis_server), uplink.refused) == ([3], 2)
         assert "Batches lost" in caplog.text
+
+    def test_gives_up_on_a_connection_that_has_fallen_silent(
+        self, redis_server, port, monkeypatch, caplog
+    ):
+        monkeypatch.setattr(uplink_module, "ANSWER_SECONDS", 1)
+        with (
+            running_ingest(redis_server, port),
+            Relay(port) as relay,
+            Uplink(relay.address) as uplink,
+        ):
+            send(uplink, [1])
+            delivered(uplink)
+            relay.cut()
+            relay.mend()
+            send(uplink, [2])
+            delivered(uplink)
+        assert "it does not answer" in caplog.text
+        assert set(stored_sequences(redis_server)) == {1, 2}
+
+    def test_compresses_and_says_how_long_a_batch_waited(self, redis_server, port):
+        batch = empty_batch(1, ranks=[Rank(pod="p" * 100_000)])
+        with (
+            running_ingest(redis_server, port),
+            Relay(port) as relay,
+            Uplink(relay.address) as uplink,
+        ):
+            uplink.backlog.add(1, batch.SerializeToString(), time.monotonic() - 100)
+            delivered(uplink)
+        [(_, fields)] = redis_server.client.xrange(JobKeys.of(JOB).batches)
+        stored = FeatureBatch.FromString(fields[b"batch"])
+        assert (stored.ranks, stored.waited_ms // 100_000) == (batch.ranks, 1)
+        assert relay.bytes_relayed < 5000
 
 
 class TestTheBacklog:

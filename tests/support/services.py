@@ -40,13 +40,13 @@ def running(part):
 
 
 @contextmanager
-def running_ingest(redis_server, port):
+def running_ingest(redis_server, port, **options):
     def listening():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     address = f"127.0.0.1:{port}"
-    with running(partial(ingest.serve, redis_server.url, address)):
+    with running(partial(ingest.serve, redis_server.url, address, **options)):
         eventually(listening, "ingest to listen")
         yield address
 

@@ -24,6 +24,9 @@ _Item = TypeVar("_Item")
 
 _TIMEOUT_SECONDS = 10
 _PAGE = 500
+_LONGEST_RETRY_AFTER = 60
+_JSON = "application/json"
+_ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class Resource(NamedTuple):
@@ -41,6 +44,7 @@ class Resource(NamedTuple):
 
 PODS = Resource("/api/v1", "pods")
 EVENTS = Resource("/api/v1", "events")
+TOKEN_REVIEWS = Resource("/apis/authentication.k8s.io/v1", "tokenreviews")
 ANOMALIES = Resource(f"/apis/{API_VERSION}", "gpuanomalies")
 MONITORED_JOBS = Resource(f"/apis/{API_VERSION}", "monitoredjobs")
 
@@ -56,6 +60,11 @@ class ApiError(SleuthError):
     def is_outage(self) -> bool:
         """Any other request would fail too. A 500 can be one object's size, or one webhook."""
         return self.code in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.code > 500
+
+    @property
+    def retry_after(self) -> float:
+        """The seconds for which the server asked to be left alone."""
+        return float(min(self._details.get("retryAfterSeconds", 0), _LONGEST_RETRY_AFTER))
 
     @property
     def is_final(self) -> bool:
@@ -79,13 +88,16 @@ def attempt_each(action: Callable[[_Item], object], items: Iterable[_Item]) -> N
         raise failure
 
 
-def _refusal(code: int, body: bytes) -> ApiError:
+def _refusal(code: int, body: bytes, retry_after: str = "") -> ApiError:
     try:
         status = msgspec.json.decode(body, type=Object)
     except msgspec.DecodeError:
         status = {}
     reason = str(status.get("message") or f"HTTP status {code}").rstrip(".")
-    return ApiError(f"The API server answered: {reason}.", code, status.get("details"))
+    details = status.get("details") or {}
+    if retry_after.isdecimal():  # Its flow control answers in plain text, with this header.
+        details["retryAfterSeconds"] = int(retry_after)
+    return ApiError(f"The API server answered: {reason}.", code, details)
 
 
 def load_configuration() -> Any:
@@ -122,9 +134,26 @@ class Client:
                 advice = "install the definitions with `kubectl apply -f crds/`"
                 raise SleuthError(f"This cluster does not know {resource.plural}; {advice}.")
 
-    def request(self, method: str, path: str, body: Object | None = None) -> Object:
-        with self._response(method, path, body, _TIMEOUT_SECONDS) as response:
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        content_type: str | None = None,
+        accept: str = _JSON,
+    ) -> Object:
+        """A PATCH is a merge patch, unless `content_type` says otherwise."""
+        content = content_type or ("application/merge-patch+json" if method == "PATCH" else _JSON)
+        headers = {"Accept": accept, "Content-Type": content}
+        with self._response(method, path, body, headers, _TIMEOUT_SECONDS) as response:
             return msgspec.json.decode(response.data, type=Object)
+
+    def apply(
+        self, path: str, body: Object, manager: str = "gpusleuth", force: bool = False
+    ) -> Object:
+        """Server-side apply, which also creates the object."""
+        query = urlencode({"fieldManager": manager, "force": str(force).lower()})
+        return self.request("PATCH", f"{path}?{query}", body, "application/apply-patch+yaml")
 
     def find(self, path: str) -> Object | None:
         try:
@@ -134,21 +163,29 @@ class Client:
                 return None
             raise
 
-    def pages(self, path: str, query: Mapping[str, object]) -> Iterator[Object]:
+    def pages(
+        self, path: str, query: Mapping[str, object], accept: str = _JSON
+    ) -> Iterator[Object]:
         token = ""
         while True:
             paging = {"limit": _PAGE, "continue": token}
-            yield (page := self.request("GET", f"{path}?{urlencode({**query, **paging})}"))
+            page = self.request("GET", f"{path}?{urlencode({**query, **paging})}", accept=accept)
+            yield page
             if not (token := page["metadata"].get("continue")):
                 return
 
     def items(self, path: str, **query: object) -> Iterator[Object]:
         return (item for page in self.pages(path, query) for item in page["items"])
 
+    def metadata(self, path: str, **query: object) -> Iterator[Object]:
+        """Like `items`, but the server sends only each one's metadata."""
+        pages = self.pages(path, query, _ONLY_METADATA)
+        return (item for page in pages for item in page["items"] or ())
+
     def watch(self, path: str, query: Mapping[str, object], seconds: int) -> Iterator[Object]:
         options = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
         path = f"{path}?{urlencode({**query, **options})}"
-        with self._response("GET", path, None, seconds + _TIMEOUT_SECONDS) as response:
+        with self._response("GET", path, None, {}, seconds + _TIMEOUT_SECONDS) as response:
             for line in response:
                 event = msgspec.json.decode(line, type=Object)
                 if event["type"] == "ERROR":
@@ -156,9 +193,10 @@ class Client:
                 yield event
 
     @contextmanager
-    def _response(self, method: str, path: str, body: Object | None, seconds: int) -> Iterator[Any]:
-        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Accept": "application/json", "Content-Type": content, "User-Agent": "gpusleuth"}
+    def _response(
+        self, method: str, path: str, body: Object | None, headers: dict[str, str], seconds: int
+    ) -> Iterator[Any]:
+        headers = {"Accept": _JSON, "User-Agent": "gpusleuth", **headers}
         if credentials := authorization(self.configuration):
             headers["Authorization"] = credentials
         host = self.configuration.host
@@ -173,7 +211,8 @@ class Client:
                 preload_content=False,
             ) as response:
                 if response.status >= 300:
-                    raise _refusal(response.status, response.data)
+                    retry_after = response.headers.get("Retry-After", "")
+                    raise _refusal(response.status, response.data, retry_after)
                 yield response
         except (urllib3.exceptions.HTTPError, OSError, msgspec.DecodeError) as error:
             reason = error.__cause__ or error

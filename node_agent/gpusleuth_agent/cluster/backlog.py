@@ -9,7 +9,8 @@ BYTES_LIMIT = 32 << 20
 SECONDS_LIMIT = 600.0
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
+    sequence: int
     data: bytes
     added_at: float
 
@@ -19,7 +20,7 @@ class Backlog:
 
     def __init__(self, bytes_limit: int = BYTES_LIMIT) -> None:
         self._bytes_limit = bytes_limit
-        self._entries: OrderedDict[int, _Entry] = OrderedDict()
+        self._entries: OrderedDict[int, Entry] = OrderedDict()
         self._bytes = 0
         self._changed = threading.Condition()
         self.dropped = 0
@@ -27,9 +28,13 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._entries)
 
+    @property
+    def size(self) -> int:
+        return self._bytes
+
     def add(self, sequence: int, data: bytes, now: float) -> None:
         with self._changed:
-            self._entries[sequence] = _Entry(data, now)
+            self._entries[sequence] = Entry(sequence, data, now)
             self._bytes += len(data)
             while self._entries:
                 oldest, entry = next(iter(self._entries.items()))
@@ -45,13 +50,13 @@ class Backlog:
                 self._bytes -= len(entry.data)
                 self._changed.notify_all()
 
-    def next_after(self, sequence: int, timeout: float) -> tuple[int, bytes] | None:
+    def next_after(self, sequence: int, timeout: float) -> Entry | None:
         with self._changed:
             if not self._changed.wait_for(
                 lambda: next(reversed(self._entries), sequence) > sequence, timeout
             ):
                 return None
-            return next((n, entry.data) for n, entry in self._entries.items() if n > sequence)
+            return next(entry for entry in self._entries.values() if entry.sequence > sequence)
 
     def wait_empty(self, timeout: float) -> bool:
         with self._changed:

@@ -4,25 +4,50 @@ import logging
 import threading
 
 from gpusleuth_agent.agent import Agent
+from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_agent.cluster.pods import MonitoredPods, jobs_on_node
 from gpusleuth_agent.cluster.uplink import Uplink
 from gpusleuth_agent.node import Settings
 from gpusleuth_core.kube.client import MONITORED_JOBS, Client
+from gpusleuth_core.transport import is_loopback
+from gpusleuth_core.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, controller: str, stop: threading.Event) -> None:
-    client = Client()
+def _show_delivery(vitals: Vitals, uplink: Uplink) -> None:
+    backlog = uplink.backlog
+    vitals.gauge("uplink_backlog_batches", "Batches not yet acknowledged.", lambda: len(backlog))
+    vitals.gauge("uplink_backlog_bytes", "Their size.", lambda: backlog.size)
+    vitals.counter("uplink_batches", "Batches that were stored.", lambda: uplink.delivered)
+    vitals.counter("uplink_batches_refused", "Batches refused for good.", lambda: uplink.refused)
+    vitals.counter("uplink_batches_dropped", "Lost from a full backlog.", lambda: backlog.dropped)
+
+
+def serve(
+    settings: Settings,
+    controller: str,
+    stop: threading.Event,
+    *,
+    credentials: Credentials | None = None,
+    vitals: Vitals | None = None,
+) -> None:
+    client, vitals = Client(), vitals or Vitals()
     client.require(MONITORED_JOBS)
     with (
         jobs_on_node(client, settings.node_name) as mirror,
-        Uplink(controller) as uplink,
-        Agent(settings, pods := MonitoredPods(mirror)) as agent,
+        Uplink(controller, credentials) as uplink,
+        Agent(settings, pods := MonitoredPods(mirror, settings.host_root)) as agent,
     ):
         agent.require_ebpf()
+        if not ((credentials and credentials.ca) or is_loopback(controller)):
+            log.warning("Batches go to %s unencrypted; set --tls-ca.", controller)
+        _show_delivery(vitals, uplink)
+        beat = vitals.heartbeat("measuring loop")
+        vitals.started()
         log.info("The agent is watching the monitored pods of node %s.", settings.node_name)
         for batches in agent.windows(stop):
             for batch in batches:
                 uplink.send(batch)
             pods.kernel_pids = uplink.take_kernel_pids()
+            beat()

@@ -5,39 +5,77 @@ one there. The controller may therefore get a batch twice, and diagnosis ignores
 """
 
 import logging
+import random
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import grpc
 
 from gpusleuth_agent.cluster.backlog import Backlog
+from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_core.backoff import Backoff
 from gpusleuth_core.batches import Ack, FeatureBatch
-from gpusleuth_core.transport import BATCH_BYTES_LIMIT, KEEPALIVE, PUSH_METHOD
+from gpusleuth_core.errors import SleuthError
+from gpusleuth_core.transport import BATCH_BYTES_LIMIT, PUSH_METHOD
 
 log = logging.getLogger(__name__)
 
-_OPTIONS = (
-    *KEEPALIVE,
-    ("grpc.enable_http_proxy", 0),
-    # The backlog does the resending, and a shared subchannel would add its own, longer, backoff.
-    ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-)
+# A new stream takes the current token and CA, and may reach a replica that was added meanwhile.
+STREAM_SECONDS = 600.0
+# A controller that is frozen or cut off gives no error for a long time.
+ANSWER_SECONDS = 10.0
+# Few, so that batches wait in the backlog, where the wait is known, and not in a socket.
+_MOST_UNANSWERED = 32
+_WAITED_FIELD_BYTES = 6
 _POLL_SECONDS = 0.5
 _FLUSH_SECONDS = 2.0
 _LOSS_REPORT_SECONDS = 60.0
 _MOST_KERNEL_PIDS = 1024
 
 
+class _Stream:
+    """One connection's share of the backlog."""
+
+    def __init__(self, backlog: Backlog, closed: threading.Event) -> None:
+        self._backlog, self._closed = backlog, closed
+        self._room = threading.Semaphore(_MOST_UNANSWERED)
+        self._answered_at = time.monotonic()
+        self.ended = threading.Event()
+        self.is_worn_out = self.is_unanswered = False
+
+    def outgoing(self) -> Iterator[bytes]:
+        sequence, until = 0, time.monotonic() + random.uniform(0.5, 1) * STREAM_SECONDS
+        while not (self.ended.is_set() or self._closed.is_set() or self.is_worn_out):
+            entry = self._backlog.next_after(sequence, _POLL_SECONDS)
+            if entry and self._room.acquire(timeout=_POLL_SECONDS):
+                sequence, waited = entry.sequence, time.monotonic() - entry.added_at
+                # Protocol buffers that are joined read as one, so the batch need not be unpacked.
+                lateness = FeatureBatch(waited_ms=round(min(waited, 1e6) * 1000) * (waited >= 1))
+                yield entry.data + lateness.SerializeToString()
+            self.is_worn_out = time.monotonic() >= until
+
+    def answered(self) -> None:
+        self._answered_at = time.monotonic()
+        self._room.release()
+
+    def await_answers(self, cancel: Callable[[], object]) -> None:
+        while not self.ended.wait(_POLL_SECONDS):
+            if not self._backlog:
+                self._answered_at = time.monotonic()
+            self.is_unanswered = time.monotonic() - self._answered_at > ANSWER_SECONDS
+            if self.is_unanswered or self._closed.is_set():
+                cancel()
+                return
+
+
 class Uplink:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, address: str, credentials: Credentials | None = None) -> None:
+        self._address, self._credentials = address, credentials or Credentials()
         self.backlog = Backlog()
-        self.refused = 0
+        self.delivered = self.refused = 0
         self._refusal = ""
         self._reported_losses = 0
         self._report_at = 0.0
@@ -57,7 +95,7 @@ class Uplink:
 
     def send(self, batch: FeatureBatch) -> None:
         data, now = batch.SerializeToString(), time.monotonic()
-        if len(data) > BATCH_BYTES_LIMIT:
+        if len(data) + _WAITED_FIELD_BYTES > BATCH_BYTES_LIMIT:
             # It would break every stream that carried it, and so hold up all the others.
             self._count_refusal(f"A batch of {len(data)} bytes is over the limit.")
         else:
@@ -81,31 +119,36 @@ class Uplink:
         while not self._closed.is_set():
             # An agent with nothing to say does not connect.
             if self.backlog.next_after(0, _POLL_SECONDS):
-                reason = self._stream(backoff)
-                if not self._closed.is_set():
-                    self._closed.wait(backoff.failed(reason))
+                failure = self._stream(backoff)
+                if failure and not self._closed.is_set():
+                    self._closed.wait(backoff.failed(failure))
 
     def _stream(self, backoff: Backoff) -> str:
-        """Returns why the stream ended."""
-        ended = threading.Event()
+        """Returns why the stream failed, if it did."""
+        stream = _Stream(self.backlog, self._closed)
         try:
-            with grpc.insecure_channel(self._address, _OPTIONS) as channel:
+            with self._credentials.channel(self._address) as channel:
                 push = channel.stream_stream(PUSH_METHOD, bytes, Ack.FromString)
-                for ack in push(self._outgoing(ended)):
+                acks = push(stream.outgoing(), metadata=self._credentials.headers())
+                threading.Thread(
+                    target=stream.await_answers, args=[acks.cancel], daemon=True
+                ).start()
+                for ack in acks:
                     backoff.succeeded()
-                    if ack.refusal:
-                        self._count_refusal(ack.refusal)
-                    self._kernel_pids.extend(ack.kernel_pids)
-                    self.backlog.remove(ack.sequence)
+                    self._take(ack)
+                    stream.answered()
+        except SleuthError as error:
+            return str(error)
         except grpc.RpcError as error:
-            return str(error.details())
+            return "it does not answer" if stream.is_unanswered else error.details() or "no reason"
         finally:
-            ended.set()
-        return "the controller closed the stream"
+            stream.ended.set()
+        return "" if stream.is_worn_out else "the controller closed the stream"
 
-    def _outgoing(self, ended: threading.Event) -> Iterator[bytes]:
-        sequence = 0
-        while not (ended.is_set() or self._closed.is_set()):
-            if entry := self.backlog.next_after(sequence, _POLL_SECONDS):
-                sequence, data = entry
-                yield data
+    def _take(self, ack: Ack) -> None:
+        if ack.refusal:
+            self._count_refusal(ack.refusal)
+        else:
+            self.delivered += 1
+        self._kernel_pids.extend(ack.kernel_pids)
+        self.backlog.remove(ack.sequence)

@@ -1,0 +1,150 @@
+"""What a batch may hold, whether it comes from the wire or from a recording.
+
+A batch whose frame is wrong is refused whole. Inside a sound one, a value that cannot be true is
+taken out and counted, so that one broken collector does not cost the job its other signals.
+"""
+
+import re
+from collections.abc import Callable
+from math import isfinite
+from typing import Any
+
+from gpusleuth_core.batches import (
+    BATCH_VERSION,
+    SECOND_NS,
+    TICK_NS,
+    Collective,
+    FeatureBatch,
+    JobId,
+    KernelWindow,
+    Measurements,
+    Rank,
+    Step,
+)
+from gpusleuth_core.signals import all_signals
+from gpusleuth_core.transport import BATCH_BYTES_LIMIT
+
+RANKS_LIMIT = 1024  # Of one job on one node.
+WORLD_SIZE_LIMIT = 1 << 18
+_NAME_LIMIT = 512
+_LONGEST_WINDOW_NS = 3600 * SECOND_NS
+_LONGEST_STEP_NS = 7 * 24 * 3600 * SECOND_NS
+# A collector may hand in its ticks some windows late, and a step ends a little after its window.
+_LEEWAY_NS = 60 * SECOND_NS
+
+
+def flaw(batch: FeatureBatch) -> str:
+    """Why nothing in the batch can be used, if so."""
+    if batch.version != BATCH_VERSION:
+        return f"This gpusleuth reads batches of version {BATCH_VERSION}, not {batch.version}."
+    if not 0 < batch.end_ns - batch.start_ns <= _LONGEST_WINDOW_NS:
+        return "A batch must end after it starts, and within an hour."
+    if len(batch.ranks) > RANKS_LIMIT:
+        return f"A batch of {len(batch.ranks)} ranks is over the limit of {RANKS_LIMIT} per node."
+    return ""
+
+
+def refusal(batch: FeatureBatch, size: int) -> str:
+    """Why a controller must not store the batch, if so."""
+    if size > BATCH_BYTES_LIMIT:
+        return f"A batch of {size} bytes is over the limit of {BATCH_BYTES_LIMIT}."
+    if reason := flaw(batch):
+        return reason
+    if not all(0 < len(n) <= _NAME_LIMIT for n in (*JobId.of(batch), batch.node, batch.agent_run)):
+        return f"A batch must name its job, node and agent, in up to {_NAME_LIMIT} characters each."
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", batch.job.namespace):
+        return "The job's namespace is not a valid name."
+    return ""
+
+
+def weed(batch: FeatureBatch) -> int:
+    """Takes out what cannot be true, or means nothing to this version. Returns how much."""
+    pids: set[int] = set()
+
+    def is_first_with_its_pid(rank: Rank) -> bool:
+        is_first = rank.pid not in pids
+        pids.add(rank.pid)
+        return is_first
+
+    start, end = batch.start_ns - _LEEWAY_NS, batch.end_ns + _LEEWAY_NS
+    count = _keep(batch.ranks, is_first_with_its_pid) + _weed_signals(batch.shared, start, end)
+    for rank in batch.ranks:
+        count += _keep(rank.steps, lambda step: _is_possible_step(step, end))
+        count += _keep(rank.collectives, lambda call: _is_possible_call(call, end))
+        count += _weed_signals(rank.measurements, start, end)
+        # Both come from the job's own environment.
+        for field in ("rank", "world_size"):
+            if getattr(rank, field) > WORLD_SIZE_LIMIT:
+                rank.ClearField(field)
+                count += 1
+        if rank.HasField("kernels") and not _has_even_columns(rank.kernels):
+            rank.ClearField("kernels")
+            count += 1
+    return count
+
+
+def _keep(items: Any, is_sound: Callable[[Any], bool]) -> int:
+    return _drop(items, [index for index, item in enumerate(items) if not is_sound(item)])
+
+
+def _drop(items: Any, indexes: list[int]) -> int:
+    if indexes:
+        # Deleting one by one would take quadratic time.
+        unwanted = set(indexes)
+        kept = [item.SerializeToString() for i, item in enumerate(items) if i not in unwanted]
+        del items[:]
+        for data in kept:
+            items.add().ParseFromString(data)
+    return len(indexes)
+
+
+def _weed_signals(place: Measurements, start_ns: int, end_ns: int) -> int:
+    # Written out, because this runs for every value that a controller receives.
+    known = all_signals()
+    readings = [
+        index
+        for index, reading in enumerate(place.readings)
+        if not (reading.signal in known and isfinite(reading.value))
+    ]
+    series = [
+        index
+        for index, each in enumerate(place.series)
+        if not (
+            each.signal in known
+            and start_ns <= each.start_ns <= end_ns - len(each.values) * TICK_NS
+            and isfinite(sum(each.values[:]))
+        )
+    ]
+    events = [index for index, event in enumerate(place.events) if event.signal not in known]
+    return (
+        _drop(place.readings, readings) + _drop(place.series, series) + _drop(place.events, events)
+    )
+
+
+def _is_possible_step(step: Step, end_ns: int) -> bool:
+    phases = (
+        step.data_ns,
+        step.forward_ns,
+        step.backward_ns,
+        step.communication_wait_ns,
+        step.optimizer_ns,
+    )
+    return (
+        0 < step.duration_ns <= _LONGEST_STEP_NS
+        and -2 * _LONGEST_STEP_NS <= step.start_ns - end_ns <= -step.duration_ns
+        and min(phases) >= 0
+        and max(phases) <= _LONGEST_STEP_NS
+    )
+
+
+def _is_possible_call(call: Collective, end_ns: int) -> bool:
+    return (
+        call.arrival_ns <= end_ns
+        and 0 <= call.waited_ns <= _LONGEST_STEP_NS
+        and max(call.size, call.rank) <= WORLD_SIZE_LIMIT
+    )
+
+
+def _has_even_columns(window: KernelWindow) -> bool:
+    columns = window.shape, window.lane, window.correlation_step, window.start_step, window.duration
+    return len(set(map(len, columns))) == 1
