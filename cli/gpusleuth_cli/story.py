@@ -100,7 +100,7 @@ class Story:
             Dismissal(cause, "; ".join(filter(None, (f"{percent}% likely", moved.pop(cause, "")))))
             for cause, percent in ((a.cause, a.confidence) for a in self.status.alternatives)
         ]
-        return scored + [Dismissal(c, f"{text}, but it does not fit") for c, text in moved.items()]
+        return scored + [Dismissal(c, f"{text}, too weak a case") for c, text in moved.items()]
 
     @cached_property
     def ruled_out(self) -> list[Dismissal]:

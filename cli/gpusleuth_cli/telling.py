@@ -50,7 +50,7 @@ class _Teller:
         if story.timeline:
             self._ranks(story.timeline)
             self._phases()
-        self._dismissals("Also possible", story.possible)
+        self._dismissals("Less likely", story.possible)
         focus = f", on {story.timeline.focus}" if story.timeline else ""
         self._dismissals(f"Ruled out{focus}", story.ruled_out)
         if story.unmeasured:

@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpusleuth_controller.diagnosis.timeline_rows import lateness, names_of, suspects
+from gpusleuth_controller.diagnosis.timeline_rows import (
+    lateness,
+    names_of,
+    suspects,
+    unbroken_frames,
+)
 from gpusleuth_controller.diagnosis.trails import Frame, Trail
 from gpusleuth_core.batches import BATCH_VERSION, SECOND_NS, Arrival, FeatureBatch, JobId
 from gpusleuth_core.findings import Finding, Phase, seconds_of
@@ -22,7 +27,6 @@ log = logging.getLogger(__name__)
 _MOST_RANKS = 8
 _MOST_FOLLOWED = 4
 _FOLLOWED_SECONDS = 30.0
-_LONGEST_GAP = 2.0  # Frames from before a gap would replay as a pause of the job.
 _NEW_SECONDS = 5.0
 
 
@@ -77,19 +81,13 @@ def _arrivals(job: JobId, parts: Iterable[_Part], until: float) -> Iterator[Arri
     yield Arrival(at=placed[-1][0])
 
 
-def _unbroken(frames: Sequence[Frame]) -> list[Frame]:
-    pairs = enumerate(itertools.pairwise(frames), 1)
-    gaps = [index for index, (one, later) in pairs if later.start - one.end > _LONGEST_GAP]
-    return list(frames[max(gaps, default=0) :])
-
-
 class _Following:
     def __init__(self, finding: Finding, ranks: Sequence[Trail], opened_at: float) -> None:
         self._finding, self._opened_at, self._job_ranks = finding, opened_at, len(ranks)
         culprit = max(suspects(finding.status.culprit, ranks), key=lateness)
         peers = [trail for trail in names_of(ranks) if trail is not culprit]
         spread = peers[:: max(len(peers) // (_MOST_RANKS - 1), 1)][: _MOST_RANKS - 1]
-        self._frames = {trail: _unbroken(trail.frames) for trail in (culprit, *spread)}
+        self._frames = {trail: unbroken_frames(trail) for trail in (culprit, *spread)}
 
     def extend(self) -> bool:
         """Says whether it is long enough."""

@@ -31,6 +31,7 @@ class Line(_Part, frozen=True):
 
     signal: str
     subject: str | None
+    unit: str
     values: Values
 
 

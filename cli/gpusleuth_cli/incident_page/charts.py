@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpusleuth_cli.story import Story
 from gpusleuth_cli.units import amount, clock, span
-from gpusleuth_core.signals import Form, all_signals, steps
+from gpusleuth_core.signals import steps
 from gpusleuth_core.timelines import Timeline, Values
 
 _SHADES = 8
@@ -16,7 +16,7 @@ _HEAT_HEIGHT, _ROW_HEIGHTS = 420, (13, 26)
 _PLOT_HEIGHT = 110
 _TICK_SPACING = 95
 _LONGEST_LABEL = 19
-_MOST_PLOTS = 3
+_MOST_PLOTS = 2
 
 
 class Mark(NamedTuple):
@@ -146,7 +146,7 @@ class Charts:
         delay_top = _peak(step) or 1
         lines = [line for line in self._timeline.signals if line.signal in story.signal_values]
         for line in lines[:_MOST_PLOTS]:
-            usual, unit = self._baseline(line.signal), self._unit(line.signal)
+            usual = self._baseline(line.signal)
             top = max(_peak(line.values), usual or 0) or 1
             yield Plot(
                 title=f"{line.signal} of {line.subject}" if line.subject else line.signal,
@@ -154,18 +154,10 @@ class Charts:
                 height=_PLOT_HEIGHT,
                 line=self._path(line.values, top, is_filled=False),
                 delay=self._path(step, delay_top, is_filled=True),
-                top=amount(top, unit),
+                top=amount(top, line.unit),
                 delay_top=amount(delay_top, "s"),
                 usual_y=None if usual is None else _PLOT_HEIGHT * (1 - max(usual, 0) / top),
             )
-
-    def _unit(self, name: str) -> str:
-        for item in self._story.status.evidence:
-            if item.signal == name:
-                return item.unit
-        signal = all_signals().get(name)
-        is_time = signal and signal.form is Form.AMOUNT and signal.unit == "s"
-        return "share" if is_time else ""
 
     def _path(self, values: Values, top: float, *, is_filled: bool) -> str:
         """Stairs, broken where nothing was measured."""

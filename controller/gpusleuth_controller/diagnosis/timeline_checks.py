@@ -5,7 +5,7 @@ This only shows a reader the figures. The verdict is the causes' own, and does n
 
 from gpusleuth_controller.diagnosis.cases import Change
 from gpusleuth_controller.diagnosis.stretches import Stretch
-from gpusleuth_core.findings import Cause, Status, Symptom
+from gpusleuth_core.findings import Cause, Evidence, Status, Symptom
 from gpusleuth_core.signals import (
     Bad,
     Form,
@@ -71,6 +71,12 @@ def _check(cause: Cause, before: Stretch, during: Stretch, device: str | None) -
     moved = [move for move in moves if move[0] >= 1]
     change = max(moved, key=lambda move: move[0])[1] if moved else moves[0][1]
     return Check(cause, change.evidence(), has_moved=bool(moved))
+
+
+def telltale_of(cause: Cause, before: Stretch, during: Stretch) -> list[Evidence]:
+    """The cause's own, if it moved. A hang's evidence is only its silence."""
+    check = _check(cause, before, during, None) if cause in _TELLTALES else None
+    return [check.evidence] if check and check.evidence and check.has_moved else []
 
 
 def checks_of(status: Status, before: Stretch, during: Stretch, device: str | None) -> list[Check]:

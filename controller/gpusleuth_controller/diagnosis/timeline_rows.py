@@ -1,5 +1,6 @@
 """Chooses the few ranks that stand for a job in a timeline, and reads their steps by column."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,11 +9,12 @@ from typing import NamedTuple
 from gpusleuth_controller.diagnosis.cases import name_of
 from gpusleuth_controller.diagnosis.samples import busy_ns
 from gpusleuth_controller.diagnosis.stretches import Stretch
-from gpusleuth_controller.diagnosis.trails import Trail
+from gpusleuth_controller.diagnosis.trails import Frame, Trail
 from gpusleuth_core.batches import SECOND_NS, Step
 from gpusleuth_core.findings import Culprit
 
 BANDS = 32
+_LONGEST_GAP = 1.0
 
 
 class Spent(NamedTuple):
@@ -26,6 +28,13 @@ class Spent(NamedTuple):
     wait: float
     step: float
     own: float
+
+
+def unbroken_frames(trail: Trail) -> list[Frame]:
+    """The latest seconds, without the older stretches that a trail keeps as baselines."""
+    pairs = enumerate(itertools.pairwise(trail.frames), 1)
+    gaps = [index for index, (one, later) in pairs if later.start - one.end > _LONGEST_GAP]
+    return trail.frames[max(gaps, default=0) :]
 
 
 def latest_steps(trail: Trail) -> Sequence[Step]:

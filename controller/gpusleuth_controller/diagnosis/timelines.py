@@ -12,9 +12,10 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
+from gpusleuth_controller.diagnosis.cases import Change
 from gpusleuth_controller.diagnosis.samples import busy_ns
 from gpusleuth_controller.diagnosis.stretches import Stretch
-from gpusleuth_controller.diagnosis.timeline_checks import checks_of
+from gpusleuth_controller.diagnosis.timeline_checks import checks_of, telltale_of
 from gpusleuth_controller.diagnosis.timeline_columns import Columns
 from gpusleuth_controller.diagnosis.timeline_rows import (
     Spent,
@@ -24,6 +25,7 @@ from gpusleuth_controller.diagnosis.timeline_rows import (
     rows_of,
     spent_by_column,
     suspects,
+    unbroken_frames,
 )
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_core.batches import SECOND_NS, Step
@@ -82,10 +84,14 @@ class _Update:
         self._started = seconds_of(status.started_at) if status.started_at else now
         last_heard = max(ranks, key=lambda trail: trail.frames[-1].end)
         step = median(map(busy_ns, latest)) / SECOND_NS if latest else 0
-        self._columns = Columns(earlier, (*focus.frames, *last_heard.frames), self._started, step)
+        frames = (*unbroken_frames(focus), *unbroken_frames(last_heard))
+        self._columns = Columns(earlier, frames, self._started, step)
         end = focus.frames[-1].end
         start = min(max(end - _LATEST_COLUMNS * self._columns.width, self._started), end - 0.5)
         self._during = Stretch(focus, start, end, self._kind)
+        self._before = Stretch(focus, 0, self._started - self._columns.width, self._kind)
+        if not self._before.steps and (peer := next((t for t in ranks if t is not focus), None)):
+            self._before = Stretch(peer, start, end, self._kind)  # It has no healthy past.
 
     def _choose_focus(self, ranks: Sequence[Trail]) -> Trail:
         candidates = suspects(self._status.culprit, ranks)
@@ -127,27 +133,34 @@ class _Update:
         return {phase: joined(known.get(phase), _medians(rows, phase)) for phase in PHASES}
 
     def _lines(self) -> list[Line]:
-        declared = all_signals()
-        observed = {
-            signal: item.observed
+        declared, known = all_signals(), self._same.signals if self._same else []
+        evidence = [
+            item
             for item in self._status.evidence
-            if (signal := declared.get(item.signal)) and signal.form is not Form.EVENT
-            if signal is not steps.DURATION
-        }
-        # With no signal to blame, whether the rank computes or sleeps says most.
-        observed = observed or {scheduler.CPU_TIME: 0}
-        return [self._line(*pair) for pair in list(observed.items())[:_MOST_SIGNALS]]
+            if item.signal in declared and item.signal != steps.DURATION.name
+            if declared[item.signal].form is not Form.EVENT
+        ]
+        if not evidence and known:
+            return [self._line(line) for line in known]
+        if not evidence:  # With no signal to blame, whether the rank computes or sleeps says most.
+            evidence = telltale_of(self._status.cause, self._before, self._during)
+            evidence.append(Change(scheduler.CPU_TIME, None, 0).evidence())
+        lines = {line.signal: line for line in known}
+        for item in evidence:
+            if item.signal not in lines:
+                subject = self._subject(declared[item.signal], item.observed)
+                lines[item.signal] = Line(item.signal, subject, item.unit, [])
+        names = list(dict.fromkeys(item.signal for item in evidence))
+        return [self._line(lines[name]) for name in names[:_MOST_SIGNALS]]
 
-    def _line(self, signal: Signal, observed: float) -> Line:
-        lines = self._same.signals if self._same else []
-        known = next((line for line in lines if line.signal == signal.name), None)
-        subject = known.subject if known else self._subject(signal, observed)
-        width = self._columns.width
-        fresh = {
-            n: Stretch(self._focus, n * width, (n + 1) * width, self._kind).mean(signal, subject)
-            for n in self._columns.fresh
+    def _line(self, known: Line) -> Line:
+        signal, width = all_signals()[known.signal], self._columns.width
+        stretches = {
+            column: Stretch(self._focus, column * width, (column + 1) * width, self._kind)
+            for column in self._columns.fresh
         }
-        return Line(signal.name, subject, self._columns.joined(known and known.values, fresh))
+        fresh = {column: each.mean(signal, known.subject) for column, each in stretches.items()}
+        return replace(known, values=self._columns.joined(known.values, fresh))
 
     def _subject(self, signal: Signal, observed: float) -> str | None:
         """Evidence does not say which GPU, disk or NIC it is of, but its value does."""
@@ -164,5 +177,4 @@ class _Update:
         is_revised = not known or any(check.cause is self._status.cause for check in known)
         if not is_revised or self._status.phase is Phase.RESOLVED:
             return known
-        before = Stretch(self._focus, 0, self._started - self._columns.width, self._kind)
-        return checks_of(self._status, before, self._during, self._focus.gpu)
+        return checks_of(self._status, self._before, self._during, self._focus.gpu)

@@ -1,0 +1,49 @@
+"""Findings with timelines, as diagnosis makes them, and the command line inside the test."""
+
+import json
+import sys
+from functools import cache
+from typing import NamedTuple
+
+import pytest
+
+from gpusleuth_cli.main import main
+from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
+from support.simulated_job import JOB, SimulatedJob
+
+HOSTILE = "<script>alert(1)</script>[red]\x1b[2J\"'&"
+
+
+@cache
+def neighbour_incident(ranks=4, culprit=1, seconds=8, step=0.1):
+    """Each state of one finding: a neighbour takes half of the culprit's CPU for a while."""
+    job, diagnoser, states = SimulatedJob(ranks, min(ranks // 2, 8), step), Diagnoser(JOB), []
+    for job.ranks[culprit].neighbour, length in ((0, 14), (0.5, seconds), (0, 5)):
+        states += job.feed(diagnoser, length)
+    assert len({state.name for state in states}) == 1
+    return states
+
+
+def write_lines(path, findings):
+    """As --out does."""
+    path.write_text("".join(f"{json.dumps(finding.resource())}\n" for finding in findings))
+    return path
+
+
+class Outcome(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Spares each call the second that a new interpreter takes to load its libraries."""
+
+    def call(*arguments, program="kubectl-gpusleuth"):
+        monkeypatch.setattr(sys, "argv", [program, *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return Outcome(exit.value.code or 0, *capsys.readouterr())
+
+    return call
