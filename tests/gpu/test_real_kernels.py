@@ -1,4 +1,4 @@
-"""The CUPTI library in real PyTorch jobs, with kernels that really are blocked and slowed."""
+"""The CUPTI library in real PyTorch and CUDA jobs, with kernels that are blocked and slowed."""
 
 import os
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from gpusleuth_core.batches import KernelWindow
 from gpusleuth_core.errors import BadInput
 from gpusleuth_core.recordings import read_recording
 from support.children import child, job_python
+from support.cuda_programs import compile_cuda
 from support.kernel_windows import INJECTED, observe_kernels
 from support.paths import GPUSLEUTH, ROOT
 from support.waiting import eventually
@@ -26,8 +27,8 @@ def recordings(tmp_path):
 
 
 @contextmanager
-def watched(recordings, name, window=0.5):
-    with child(job_python(), JOB, env=INJECTED) as job:
+def watched(recordings, name, window=0.5, command=(), env=None):
+    with child(*command or (job_python(), JOB), env=INJECTED | (env or {})) as job:
         assert job.hear() == "stepping"
         with observe_kernels(job.pid, window) as seen:
             try:
@@ -57,6 +58,23 @@ def test_a_fault_opens_one_finding_that_resolves(recordings, fault, cause, blame
         job.ask("healthy")
         seen.wait_status("Resolved")
         assert len({change.name for change in seen.changes}) == 1
+
+
+def test_a_cuda_program_is_blocked_and_slowed_in_turn(recordings, tmp_path):
+    program, env = compile_cuda("kernel_faults", tmp_path, "-arch=native")
+    with watched(recordings, "kernels-cuda", command=[program], env=env) as (job, seen):
+        assert "layer(float*)" in seen.wait_windows(3).names
+        assert seen.changes == []
+        for fault, cause, blamed in (
+            ("sync", "KernelBlocked", "cudaStreamSynchronize"),
+            ("helper", "KernelBlocked", "relayout"),
+            ("rival", "KernelSlowed", "background"),
+        ):
+            job.ask(fault)
+            status = seen.wait_status("Active")
+            assert status.cause == cause and blamed in status.summary
+            job.ask("healthy")
+            seen.wait_status("Resolved")
 
 
 @pytest.mark.parametrize("in_a_window", [False, True])

@@ -1,10 +1,8 @@
 """The real CUPTI library in a job, on a stand-in for CUPTI."""
 
-import fcntl
 import os
-import struct
 import subprocess
-from contextlib import contextmanager
+import sys
 
 import pytest
 
@@ -14,9 +12,11 @@ from gpusleuth_agent.collectors.kernels.mailbox import Trouble
 from gpusleuth_core.batches import KernelWindow
 from support import cupti
 from support.children import python_child
+from support.cuda_programs import compile_cuda
 from support.cupti import COPY, KERNEL, MEMSET, RUNTIME, injected_job, line, write_script
 from support.native import vendor_file
 from support.sandbox import pid_inside, sandbox
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -51,6 +51,22 @@ def test_its_declarations_agree_with_nvidias_headers(release):
     ours = f"-I{mailbox.LIBRARY.parent / 'library'}"
     check = cupti.SOURCES / "abi_check.c"
     subprocess.run(["cc", "-fsyntax-only", *cupti.flags(release), ours, check], check=True)
+
+
+def test_the_cuda_program_of_gpu_check_builds(tmp_path):
+    program, _ = compile_cuda("kernel_faults", tmp_path)
+    assert b"relayout" in program.read_bytes()
+
+
+def test_a_pod_starts_whether_or_not_it_gets_the_library(tmp_path):
+    for folder in (tmp_path / "absent", tmp_path, tmp_path):
+        install = "gpusleuth_agent.collectors.kernels.install"
+        subprocess.run([sys.executable, "-m", install, folder], check=True)
+    [copy] = tmp_path.iterdir()
+    assert (copy.name, copy.read_bytes()) == (
+        "libgpusleuth_kernels.so",
+        mailbox.LIBRARY.read_bytes(),
+    )
 
 
 class TestAWindow:
@@ -111,6 +127,31 @@ class TestTheJob:
         forking = f"os.waitpid(pid, 0)[1] if (pid := os.fork()) else sys.exit(3 + ({has_mailbox}))"
         assert job(forking) == 3 << 8
         assert job("cupti.standin_enabled()")
+
+    def test_forks_a_child_in_which_cupti_may_hand_a_buffer_back(self, job):
+        job.open_window()
+        child = "os._exit(cupti.standin_turn_buffer_over() * 0)"
+        assert job(f"os.waitpid(pid, 0)[1] if (pid := os.fork()) else {child}") == 0
+
+    def test_does_not_fork_while_the_library_is_in_the_loader(self, job):
+        job("setattr(variable('version_ms'), 'value', 300)")
+        job.request()
+        job("next(1 for _ in iter(int, 1) if variable('is_held') or variable('calls'))")
+        child = "os._exit(bool(variable('is_held')))"
+        assert job(f"os.waitpid(pid, 0)[1] if (pid := os.fork()) else {child}") == 0
+
+    @pytest.mark.parametrize("deed", ["0", "profiler.start_profiler()"])
+    def test_is_not_held_up_by_a_cupti_that_hangs(self, job, deed):
+        job.open_window()
+        job("setattr(variable('flush_ms'), 'value', 1_000_000)")
+        job.process.tell(f"sys.exit(7 + {deed})")
+        assert job.process.wait(20) == 7
+
+    def test_may_be_allowed_only_small_files(self):
+        load = f"ctypes.CDLL({str(mailbox.LIBRARY)!r}).InitializeInjection()"
+        source = f"import ctypes, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL); {load}"
+        with python_child(source, prefix=("prlimit", "--fsize=4096")) as job:
+            assert job.wait(20) == 0
 
     def test_keeps_its_signals_from_the_librarys_thread(self, job):
         [thread] = set(os.listdir(f"/proc/{job.pid}/task")) - {str(job.pid)}
@@ -176,6 +217,29 @@ class TestAnotherProfiler:
         assert job.answer() is Trouble.STEPPED_ASIDE
         assert job("cupti.standin_enabled()") >> KERNEL & 1
 
+    def test_that_subscribes_and_takes_no_records_leaves_nothing_switched_on(self, job):
+        job.request(0.2)
+        job("next(1 for _ in iter(int, 1) if cupti.standin_enabled() >> 10)")
+        assert job("cupti.cuptiSubscribe(None, None, None)") == 0
+        assert job.answer() is Trouble.STEPPED_ASIDE
+        turn = "cupti.standin_turn_buffer_over() * 0 or cupti.standin_enabled()"
+        eventually(lambda: not job(turn), "the records to be switched off")
+
+    def test_that_has_a_weak_import_and_no_cupti_goes_on_without(self):
+        optional = cupti.library("liboptional.so", "optional.c")
+        with injected_job([*cupti.libraries(), optional]) as job:
+            assert job("others[2].has_cupti()") == 0
+            assert isinstance(job.window(), KernelWindow)
+
+    @pytest.mark.parametrize("linking", ["now", "lazy"])
+    def test_that_is_wrapped_by_a_tool_stays_so(self, linking):
+        wrapper = cupti.library("libwrapper.so", "wrapper.c")
+        loaded = [*cupti.libraries(linking=linking), wrapper]
+        with injected_job(loaded, prefix=("env", f"LD_PRELOAD={wrapper}")) as job:
+            assert job("profiler.start_profiler()") == 0
+            assert job("ctypes.c_int.in_dll(others[2], 'wrapped_calls').value") == 1
+            assert job.window() is Trouble.STEPPED_ASIDE
+
 
 @pytest.mark.long
 def test_it_redirects_the_real_libtorchs_imports():
@@ -205,42 +269,3 @@ def test_it_redirects_the_real_libtorchs_imports():
             assert mailbox.answer(path, 1) is Trouble.STEPPED_ASIDE
         job.stdin.close()
         assert job.wait(30) == 0
-
-
-class TestADamagedMailbox:
-    SHAPES, RECORDS = 424, 424 + 4096 * 56
-
-    @contextmanager
-    def mailbox(self, seals=fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW):
-        """With one kernel, named by a byte that is not text."""
-        with open(os.memfd_create(mailbox.NAME, os.MFD_ALLOW_SEALING), "rb") as file:
-            os.ftruncate(file.fileno(), mailbox.SIZE)
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
-
-            def write(at, *numbers):
-                os.pwrite(file.fileno(), struct.pack(f"{len(numbers)}I", *numbers), at)
-                return mailbox.answer(f"/proc/self/fd/{file.fileno()}", 1)
-
-            write(8, 1, 0, 1, 1, 1)
-            write(self.SHAPES, KernelWindow.KERNEL, 0, 0, 1)
-            yield write
-
-    @pytest.mark.parametrize(
-        ("at", "value"),
-        [
-            *((count, 1 << 30) for count in (16, 20, 24)),
-            (SHAPES, 77),
-            (SHAPES + 8, 5),
-            (SHAPES + 12, 1 << 31),
-            (RECORDS, 1),
-            (RECORDS + 12, 1 << 31),
-        ],
-    )
-    def test_is_refused(self, at, value):
-        with self.mailbox() as write:
-            assert write(0, 0).names == ["?"]
-            assert write(at, value) is Trouble.UNREADABLE
-
-    def test_is_refused_if_it_could_shrink(self):
-        with self.mailbox(seals=0) as write:
-            assert write(0, 0) is Trouble.UNREADABLE

@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 from gpusleuth_agent.collectors.kernels import mailbox
@@ -40,17 +40,18 @@ def flags(release):
     return [*cuda_flags(), f"-isystem{vendor_file(release, 'cupti.h').parent}"]
 
 
+def library(name, source, *more, release=CUPTI_13):
+    options = *flags(release), "-shared", f"-Wl,-soname,{name}", *more
+    return compile_c(name, [SOURCES / source], *options)
+
+
 @cache
 def libraries(release=CUPTI_13, linking="now"):
     """The driver, CUPTI, and a profiler that is linked to it."""
-
-    def library(name, source, *more):
-        options = *flags(release), "-shared", f"-Wl,-soname,{name}", *more
-        return compile_c(name, [SOURCES / source], *options)
-
-    cupti = library("libcupti.so.13", "cupti.c")
-    profiler = library("libprofiler.so", "profiler.c", cupti, f"-Wl,-z,relro,-z,{linking}")
-    return library("libcuda.so.1", "driver.c"), cupti, profiler
+    build = partial(library, release=release)
+    cupti = build("libcupti.so.13", "cupti.c")
+    profiler = build("libprofiler.so", "profiler.c", cupti, f"-Wl,-z,relro,-z,{linking}")
+    return build("libcuda.so.1", "driver.c"), cupti, profiler
 
 
 class Job:

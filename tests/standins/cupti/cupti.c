@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "records.h"
 
@@ -17,10 +18,33 @@ static char *functions[256];
 // For the test.
 char standin_script[4096];
 int standin_calls, standin_version = CUPTI_API_VERSION, standin_lost, standin_refuses;
+volatile int standin_version_ms, standin_flush_ms, standin_is_held; // Calls can be made to hang.
+int standin_callback_us;
 uint64_t standin_enabled(void) { return enabled; }
+
+// As CUPTI does when a buffer is full, and when it is shut down.
+void standin_turn_buffer_over(void) {
+    uint8_t *buffer;
+    size_t size, most;
+    request(&buffer, &size, &most);
+    complete(NULL, 0, buffer, size, 0);
+}
+
+static void hold(int ms) {
+    standin_is_held = ms;
+    usleep(1000 * ms);
+    standin_is_held = 0;
+}
+
+static long thread_us(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
 
 CUptiResult cuptiGetVersion(uint32_t *version) {
     standin_calls++;
+    hold(standin_version_ms);
     *version = standin_version;
     return CUPTI_SUCCESS;
 }
@@ -124,6 +148,7 @@ static int read_activity(FILE *script, union activity *record, char **name) {
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
+    hold(standin_flush_ms);
     FILE *script = fopen(standin_script, "r");
     for (int more = script && recorded; more;) {
         uint8_t *buffer;
@@ -136,7 +161,9 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
             // A kind that this CUPTI does not have stands for one of a later release.
             if (records[count].any.kind > 63 || recorded >> records[count].any.kind & 1)
                 count++;
+        long before = thread_us();
         complete(NULL, 0, buffer, size, count * sizeof *records);
+        standin_callback_us += thread_us() - before;
         while (count)
             free(names[--count]);
     }

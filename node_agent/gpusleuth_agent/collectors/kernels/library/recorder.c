@@ -1,72 +1,49 @@
-// The library that CUDA_INJECTION64_PATH loads into a job. One thread records one window for each
-// request of an agent. Until the first request it has not even called CUPTI.
+// One thread records one window for each request of an agent. Until the first request it has not
+// even called CUPTI, and no thread of the job ever does on its behalf, so none can hang there.
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-
-#include <linux/memfd.h>
 
 #include "library.h"
 
-enum { IDLE_MS = 100, RECORDING_MS = 20, DRAIN_MS = 200, LONGEST_MS = 20000, PATIENCE_S = 2 };
-enum { ADD_SEALS = 1033, SEALED_SIZE = 7 }; // Older C libraries lack the names.
+enum { IDLE_MS = 100, RECORDING_MS = 10, DRAIN_MS = 200, LONGEST_MS = 20000, SETTLING_MS = 500 };
 
 struct cupti cupti;
-struct mailbox *mailbox;
 
 // Calls come first and go last, so that every kernel has its launch.
 static const int kinds[] = {KIND_RUNTIME, KIND_DRIVER, KIND_COPY, KIND_MEMSET, KIND_KERNEL};
-static pthread_mutex_t using_cupti = PTHREAD_MUTEX_INITIALIZER;
 static size_t enabled;
-static bool unflushed;
-static atomic_bool retired;
-static int descriptor;
-static struct stat identity;
+static atomic_bool retired, using_cupti, is_wanted_back;
+static atomic_bool overtaken; // What is switched on in CUPTI may be another profiler's by now.
 
-static void pause_ms(long ms) { nanosleep(&(struct timespec){.tv_nsec = ms * 1000000}, NULL); }
-
-static int64_t now_ms(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
-static void disable(void) {
-    while (enabled)
-        cupti.ActivityDisable(kinds[--enabled]);
-}
-
-static void flush(void) {
-    if (unflushed)
-        cupti.ActivityFlushAll(FLUSH_FORCED);
-    unflushed = false;
-}
-
-// For good, and on a thread of the job, which therefore waits only so long for the library's own.
 static void retire(enum state state) {
-    if (atomic_exchange(&retired, true))
-        return;
-    mailbox->state = state;
-    struct timespec deadline = {.tv_sec = time(NULL) + PATIENCE_S};
-    if (pthread_mutex_timedlock(&using_cupti, &deadline) == 0) {
-        disable();
-        flush();
-        pthread_mutex_unlock(&using_cupti);
-    }
+    if (!atomic_exchange(&retired, true))
+        mailbox->state = state;
 }
 
-void step_aside(void) { retire(STEPPED_ASIDE); }
+// For good, from a thread of the job.
+static void take_over(enum state state) {
+    static atomic_bool gave_up;
+    if (is_forked_child || gave_up)
+        return;
+    retire(state);
+    is_wanted_back = true;
+    if (!wait_until_clear(&using_cupti))
+        overtaken = gave_up = true;
+}
 
-static void stop_at_exit(void) { retire(READY); }
+void step_aside(void) { take_over(STEPPED_ASIDE); }
+
+void stop_at_exit(void) { take_over(READY); }
+
+// Handlers run last first, and this one must run before those that CUPTI has just added.
+static void stop_before_cupti(void) {
+    static int times;
+    if (times++ < 3)
+        atexit(stop_at_exit);
+}
 
 static enum state load_cupti(void) {
     void *library = loaded_cupti();
@@ -81,7 +58,17 @@ static enum state load_cupti(void) {
                  FIND(ActivityGetNextRecord) && FIND(ActivityGetNumDroppedRecords);
     if (known && cupti.GetVersion(&version) != RESULT_SUCCESS)
         return REFUSED;
+    stop_before_cupti();
     return OLDEST_CUPTI <= version && version < FIRST_UNKNOWN_CUPTI ? READY : UNKNOWN_CUPTI;
+}
+
+static enum state prepare(void) {
+    hold_forks();
+    enum state state = cupti.GetVersion ? READY : load_cupti();
+    if (state == READY && !listen_for_profilers())
+        state = STEPPED_ASIDE;
+    release_forks();
+    return state;
 }
 
 static void ignore(void) {}
@@ -91,6 +78,7 @@ static void ignore(void) {}
 static enum state look_for_profiler(uint64_t *now_ns) {
     void *subscriber;
     int result = cupti.Subscribe(&subscriber, ignore, NULL);
+    stop_before_cupti();
     if (result != RESULT_SUCCESS)
         return result == RESULT_MULTIPLE_SUBSCRIBERS ? STEPPED_ASIDE : REFUSED;
     cupti.Unsubscribe(subscriber);
@@ -101,123 +89,77 @@ static enum state look_for_profiler(uint64_t *now_ns) {
     return before - 1000 < ms && ms < now_ms(CLOCK_REALTIME) + 1000 ? READY : STEPPED_ASIDE;
 }
 
-static enum state open_window(void) {
-    uint64_t origin_ns;
-    enum state state = look_for_profiler(&origin_ns);
-    if (state != READY || retired)
-        return state;
-    begin_records(origin_ns);
-    if (cupti.ActivityRegisterCallbacks(lend_buffer, take_buffer) != RESULT_SUCCESS)
-        return REFUSED;
-    unflushed = true;
-    while (enabled < COUNT(kinds) && !retired && cupti.ActivityEnable(kinds[enabled]) == 0)
-        enabled++;
-    if (enabled == COUNT(kinds))
-        return READY;
-    disable();
-    flush();
-    return REFUSED;
-}
-
-static enum state close_window(void) {
-    uint64_t now_ns;
-    if (look_for_profiler(&now_ns) == STEPPED_ASIDE) {
-        enabled = unflushed = 0; // What is switched on is now the other profiler's.
-        return STEPPED_ASIDE;
-    }
-    disable();
-    return READY;
-}
-
-static enum state drain_window(void) {
-    flush();
-    return READY;
-}
-
-static bool succeeds(enum state (*action)(void)) {
-    pthread_mutex_lock(&using_cupti);
-    enum state state = retired ? READY : action();
-    if (state != READY && !atomic_exchange(&retired, true))
-        mailbox->state = state;
-    pthread_mutex_unlock(&using_cupti);
+static bool goes_on(enum state state) {
+    if (state != READY)
+        retire(state);
     return !retired;
 }
 
-static void record_window(uint32_t serial, uint32_t ms) {
-    static bool is_first = true;
-    mailbox->answered = 0;
-    if (is_first && !succeeds(load_cupti))
-        return;
-    if (!listen_for_profilers())
-        step_aside();
-    if (!succeeds(open_window))
-        return;
-    if (is_first)
-        atexit(stop_at_exit); // Again, to run before the handlers that CUPTI has just added.
-    is_first = false;
-    int64_t end = now_ms(CLOCK_MONOTONIC) + (ms < LONGEST_MS ? ms : LONGEST_MS);
-    while (!retired && has_room() && now_ms(CLOCK_MONOTONIC) < end)
+static void wait_ms(int64_t ms, bool until_full) {
+    int64_t end = now_ms(CLOCK_MONOTONIC) + ms;
+    while (!retired && (!until_full || has_room()) && now_ms(CLOCK_MONOTONIC) < end)
         pause_ms(RECORDING_MS);
-    if (succeeds(close_window))
-        pause_ms(DRAIN_MS); // Queued kernels finish meanwhile. Synchronising would stall the job.
-    bool is_whole = succeeds(drain_window);
-    end_records();
-    if (is_whole)
-        mailbox->answered = serial;
 }
 
-static void *serve(void *unused) {
+static void record_window(uint32_t ms) {
+    uint64_t now_ns;
+    if (retired || !goes_on(prepare()) || !goes_on(look_for_profiler(&now_ns)))
+        return;
+    begin_records(now_ns);
+    if (retired || cupti.ActivityRegisterCallbacks(lend_buffer, take_buffer) != RESULT_SUCCESS) {
+        retire(REFUSED);
+        return;
+    }
+    while (enabled < COUNT(kinds) && !retired)
+        if (cupti.ActivityEnable(kinds[enabled]) == RESULT_SUCCESS)
+            enabled++;
+        else
+            retire(REFUSED);
+    stop_before_cupti();
+    wait_ms(ms < LONGEST_MS ? ms : LONGEST_MS, true);
+    if (!retired && look_for_profiler(&now_ns) == STEPPED_ASIDE) {
+        retire(STEPPED_ASIDE);
+        overtaken = true;
+    }
+    while (enabled && !overtaken)
+        cupti.ActivityDisable(kinds[--enabled]);
+    wait_ms(DRAIN_MS, false); // Queued kernels finish meanwhile. Synchronising would stall the job.
+    if (retired)
+        end_records(); // The job is waiting, and nobody will read them.
+    if (!overtaken)
+        cupti.ActivityFlushAll(FLUSH_FORCED);
+    end_records();
+    if (!retired)
+        describe_devices();
+}
+
+// A tool that only subscribes takes no records, and the job would pay for ours for ever. While
+// CUPTI asks this library for buffers, nobody else has registered for them.
+static void switch_off_what_nobody_took(void) {
+    pause_ms(SETTLING_MS);
+    for (unsigned before = buffers_lent; !is_wanted_back && buffers_lent == before;)
+        pause_ms(IDLE_MS);
+    using_cupti = true;
+    while (enabled && !is_wanted_back)
+        cupti.ActivityDisable(kinds[--enabled]);
+    using_cupti = false;
+}
+
+void *serve(void *unused) {
     pthread_setname_np(pthread_self(), "gpusleuth");
     for (uint64_t served = 0; !retired; pause_ms(IDLE_MS)) {
         uint64_t request = mailbox->request;
-        if (request != served)
-            record_window(request, request >> 32);
+        if (request == served)
+            continue;
         served = request;
+        mailbox->answered = 0;
+        using_cupti = true;
+        record_window(request >> 32);
+        using_cupti = false;
+        if (!retired)
+            mailbox->answered = (uint32_t)request;
     }
+    if (enabled)
+        switch_off_what_nobody_took();
     return unused;
-}
-
-// A forked child has neither the thread nor the mapping, and must not pass for its parent.
-static void leave_child(void) {
-    struct stat now;
-    retired = true;
-    if (!fstat(descriptor, &now) && now.st_dev == identity.st_dev && now.st_ino == identity.st_ino)
-        close(descriptor);
-}
-
-// Only the mapping is used afterwards, because the job may close the descriptor and reuse it.
-static bool open_mailbox(void) {
-    descriptor = syscall(SYS_memfd_create, MAILBOX_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (descriptor < 0)
-        return false;
-    void *memory = MAP_FAILED;
-    if (!ftruncate(descriptor, sizeof *mailbox) && !fcntl(descriptor, ADD_SEALS, SEALED_SIZE) &&
-        !fstat(descriptor, &identity))
-        memory = mmap(NULL, sizeof *mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-    if (memory == MAP_FAILED) {
-        close(descriptor);
-        return false;
-    }
-    madvise(memory, sizeof *mailbox, MADV_DONTFORK);
-    mailbox = memory;
-    return true;
-}
-
-// The driver calls this from cuInit. Whatever goes wrong, the job starts as it would have.
-__attribute__((visibility("default"))) int InitializeInjection(void) {
-    static atomic_bool has_run;
-    if (atomic_exchange(&has_run, true) || !open_mailbox())
-        return 1;
-    pthread_atfork(NULL, NULL, leave_child);
-    atexit(stop_at_exit);
-    if (!listen_for_profilers())
-        step_aside();
-    sigset_t all, before;
-    pthread_t thread;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (pthread_create(&thread, NULL, serve, NULL) == 0)
-        pthread_detach(thread);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return 1;
 }

@@ -10,7 +10,8 @@
 #include "library.h"
 
 // CUPTI before CUDA 12.9 can crash if it is refused a buffer, so the window ends instead.
-enum { BUFFER_BYTES = 256 << 10, MOST_BUFFERS = 64 };
+// The odd size tells these buffers from another profiler's.
+enum { BUFFER_BYTES = (256 << 10) - 1112, MOST_BUFFERS = 64 };
 enum { SLOTS = 2 * MOST_SHAPES, LONGEST_MANGLED = 4096 };
 
 struct name {
@@ -18,10 +19,11 @@ struct name {
     uint32_t at, length;
 };
 
+atomic_uint buffers_lent;
+
 static pthread_mutex_t filing = PTHREAD_MUTEX_INITIALIZER;
-static bool is_open;
+static atomic_bool is_open;
 static uint64_t origin;
-static atomic_uint buffers_lent;
 static atomic_bool is_full;
 static struct name names[SLOTS];
 static uint16_t shapes[SLOTS]; // Each is an index into the mailbox's, plus one.
@@ -137,11 +139,12 @@ void lend_buffer(uint8_t **buffer, size_t *size, size_t *most_records) {
     *most_records = 0;
 }
 
-void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
+static void file_buffer(uint8_t *buffer, size_t used) {
     size_t lost = 0;
-    cupti.ActivityGetNumDroppedRecords(context, stream, &lost);
+    cupti.ActivityGetNumDroppedRecords(NULL, 0, &lost);
     pthread_mutex_lock(&filing);
-    mailbox->lost += is_open ? lost : 0;
+    if (is_open)
+        mailbox->lost += lost;
     uint32_t *kind = NULL;
     while (is_open && used && cupti.ActivityGetNextRecord(buffer, used, &kind) == RESULT_SUCCESS)
         if (*kind == KIND_KERNEL)
@@ -151,17 +154,26 @@ void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, s
         else if (*kind == KIND_RUNTIME || *kind == KIND_DRIVER)
             file_call((void *)kind);
     pthread_mutex_unlock(&filing);
-    if (size == BUFFER_BYTES) // Any other was lent by an earlier profiler, which still owns it.
-        free(buffer);
+}
+
+void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
+    if (size != BUFFER_BYTES) // An earlier profiler lent it, and still owns it.
+        return;
+    if (!is_forked_child)
+        file_buffer(buffer, used);
+    free(buffer);
 }
 
 static void *loaded_function(const char *library, const char *name) {
+    hold_forks();
     void *handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-    return handle ? dlsym(handle, name) : NULL;
+    void *function = handle ? dlsym(handle, name) : NULL;
+    release_forks();
+    return function;
 }
 
 void begin_records(uint64_t origin_ns) {
-    void *demangler = loaded_function("libstdc++.so.6", "__cxa_demangle");
+    void *demangler = (void *)demangle ?: loaded_function("libstdc++.so.6", "__cxa_demangle");
     pthread_mutex_lock(&filing);
     memset(names, 0, sizeof names);
     memset(shapes, 0, sizeof shapes);
@@ -177,13 +189,16 @@ void begin_records(uint64_t origin_ns) {
 bool has_room(void) { return !is_full && buffers_lent < MOST_BUFFERS; }
 
 void end_records(void) {
+    is_open = false;
+    pthread_mutex_lock(&filing); // Until a buffer that is being filed is done.
+    pthread_mutex_unlock(&filing);
+}
+
+void describe_devices(void) {
     static const int limits[] = {DEVICE_MULTIPROCESSORS, DEVICE_THREADS, DEVICE_REGISTERS,
                                  DEVICE_SHARED_BYTES,    DEVICE_MAJOR,   DEVICE_MINOR};
-    pthread_mutex_lock(&filing);
-    is_open = false;
-    pthread_mutex_unlock(&filing);
-    int (*attribute)(uint32_t *value, int attribute, int device);
-    attribute = loaded_function("libcuda.so.1", "cuDeviceGetAttribute");
+    static int (*attribute)(uint32_t *value, int attribute, int device);
+    attribute = (void *)attribute ?: loaded_function("libcuda.so.1", "cuDeviceGetAttribute");
     for (size_t i = 0; attribute && i < mailbox->shape_count; i++) {
         uint32_t device = mailbox->shapes[i].device;
         bool is_new = device < MOST_DEVICES && !*mailbox->devices[device];

@@ -1,0 +1,22 @@
+"""Real CUDA programs, built with the machine's own toolkit."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.paths import ROOT
+
+
+def compile_cuda(name, folder, *flags):
+    """The program, and the environment in which it finds the toolkit's CUPTI."""
+    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if not nvcc:
+        pytest.skip("there is no nvcc")
+    source, program = ROOT / "tests" / "jobs" / f"{name}.cu", folder / name
+    subprocess.run([nvcc, "-Werror=all-warnings", *flags, source, "-o", program], check=True)
+    toolkit = Path(nvcc).resolve().parents[1]
+    folders = toolkit / "extras/CUPTI/lib64", toolkit / "lib64", os.environ.get("LD_LIBRARY_PATH")
+    return program, {"LD_LIBRARY_PATH": ":".join(map(str, filter(None, folders)))}
