@@ -2,7 +2,9 @@
 
 import itertools
 import logging
+import resource
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +12,7 @@ from contextlib import ExitStack, suppress
 from operator import methodcaller
 from typing import Self
 
+from gpusleuth_agent import procfs
 from gpusleuth_agent.health import State, Unavailable
 from gpusleuth_agent.node import Node, Settings
 from gpusleuth_agent.processes import Process
@@ -29,6 +32,15 @@ _WINDOWS_PER_STATUS = 20
 
 def _last_whole_tick() -> int:
     return time.monotonic_ns() // TICK_NS * TICK_NS
+
+
+def _prepare_process() -> None:
+    # Before Linux 6.12 a CUDA rank's probes take some 700 descriptors, and 1,024 is a usual limit.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # The loop gives up the GIL at each system call, and a thread that is busy with a pod's files
+    # would keep it for 5 ms each time.
+    sys.setswitchinterval(0.0005)
 
 
 class Agent:
@@ -77,6 +89,7 @@ class Agent:
 
     def windows(self, stop: threading.Event) -> Iterator[list[FeatureBatch]]:
         """Each window's batches, one per job, ending with the window in which `stop` is set."""
+        _prepare_process()  # No sooner: a job that `run` starts must not inherit the limit.
         self._start_ns = _last_whole_tick()
         self._find_processes()
         self._follow_processes()
@@ -93,7 +106,11 @@ class Agent:
         # Before collecting, so that whatever is found gone has left its last events to collect.
         self._find_processes()
         self._tell_collectors("collect", window)
-        self._costs.update()
+        self._disown_reused_pids(window)
+        if jobs:
+            self._costs.update()
+        else:
+            self._costs.close()
         statuses = self._due_statuses()
         batches = [window.batch(job) for job in sorted(jobs)]
         for batch in batches:
@@ -102,6 +119,15 @@ class Agent:
             batch.collectors.extend(statuses)
         self._follow_processes()
         return batches
+
+    def _disown_reused_pids(self, window: Window) -> None:
+        for rank in window.ranks:
+            if self.node.processes.by_pid.get(rank.pid) is not rank and not rank.is_running():
+                is_reused = procfs.stat(rank.pid) is not None
+                with suppress(Unavailable):
+                    is_reused |= self.node.kernel.has_seen_reuse(rank)
+                if is_reused:
+                    window.disown(rank)
 
     def _tell_collectors(self, method: str, argument: object) -> None:
         for collector in self.collectors:
@@ -112,10 +138,12 @@ class Agent:
 
     def _follow_processes(self) -> None:
         processes = self.node.processes
-        before, self._candidates = self._candidates, processes.candidates()
-        for process in before:
-            if process not in self._candidates:
-                self._tell_collectors("forget", process)
+        before, self._candidates = set(self._candidates), processes.candidates()
+        with suppress(Unavailable):
+            if processes.by_pid:
+                self.node.kernel.start_tracing()
+        for process in before.difference(self._candidates):
+            self._tell_collectors("forget", process)
         for process in self._candidates:
             if process not in before:
                 self._tell_collectors("watch", process)
@@ -128,6 +156,11 @@ class Agent:
         changed = [s for s in statuses if self._reported.get(s.name) != (s.state, s.reason)]
         for status in changed:
             if status.state != State.WORKING and status.name not in self.node.settings.disabled:
-                log.warning("The %s collector is %s: %s.", status.name, status.state, status.reason)
+                # A node with no GPU lacks several things, which matters only once it has a job.
+                is_harmless = status.state == State.ABSENT and not self.node.processes.by_pid
+                level = logging.INFO if is_harmless else logging.WARNING
+                log.log(
+                    level, "The %s collector is %s: %s.", status.name, status.state, status.reason
+                )
             self._reported[status.name] = (status.state, status.reason)
         return statuses if next(self._windows) % _WINDOWS_PER_STATUS == 0 else changed

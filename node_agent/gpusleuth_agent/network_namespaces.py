@@ -36,7 +36,9 @@ class RankNamespaces:
         for rank in ranks:
             if is_due or rank not in self._known:
                 with suppress(OSError):
-                    self._known[rank] = os.stat(namespace_file(rank)).st_ino
+                    inode = os.stat(namespace_file(rank)).st_ino
+                    if inode != self._known.get(rank) and rank.is_running():
+                        self._known[rank] = inode
             if rank in self._known:
                 namespaces.setdefault(self._known[rank], []).append(rank)
         return namespaces

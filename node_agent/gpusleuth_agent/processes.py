@@ -4,17 +4,25 @@ A launcher, a rank and a loader worker all import PyTorch and may all have RANK 
 tells them apart. A process that has loaded a compute library is a *candidate* and gets probes. It
 becomes a *rank* when a collector sees it work. Whatever a rank starts is that rank's helper, unless
 it turns out to work itself.
+
+A pod can start any number of processes, and the kernel's maps and the agent's time are shared. So
+each pod gets a limited number of places, which go to its ranks first and then by age.
 """
 
+import logging
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpusleuth_agent import procfs
+from gpusleuth_agent.fair_shares import share_out
 from gpusleuth_agent.targets import Member
 from gpusleuth_core.batches import JobId
+
+log = logging.getLogger(__name__)
 
 # In order of trust: torchrun under Slurm sets RANK per process, and SLURM_PROCID per node.
 RANK_VARIABLES = {
@@ -24,6 +32,10 @@ RANK_VARIABLES = {
     "PMI_RANK": "PMI_SIZE",
 }
 ALLOWED_VARIABLES = frozenset({*RANK_VARIABLES, *RANK_VARIABLES.values(), "NCCL_RAS_ADDR"})
+PROCESSES_PER_POD, _PROCESSES_PER_NODE = 2048, 8192
+CANDIDATES_PER_POD, _CANDIDATES_PER_NODE = 128, 512
+_READERS_PER_POD = 32
+_MOST_GENERATIONS = 32
 _READING_PATIENCE = 0.3
 _COMPUTE_LIBRARY = re.compile(r"lib(torch_cpu|cuda|cudart|nccl)[-.]")
 
@@ -51,6 +63,15 @@ class Process:
     _code_size: int | None = None
     _reader: threading.Thread | None = None
 
+    @property
+    def member(self) -> Member:
+        return Member(self.job, self.pod)
+
+    def is_running(self) -> bool:
+        """Ask before and after acting on its pid, which may be another process's by now."""
+        stat = procfs.stat(self.pid)
+        return stat is not None and stat.started == self.stat.started
+
     def saw_work(self) -> None:
         """For collectors: it made a step, a collective or a CUDA call."""
         self.is_rank = True
@@ -64,6 +85,14 @@ class Process:
         # Variables that describe a smaller world were meant for the launcher, one per node.
         if self.rank is None or (self.world_size is not None and self.world_size < size):
             self.rank, self.world_size = rank, size
+
+    @property
+    def is_being_read(self) -> bool:
+        return self._reader is not None and self._reader.is_alive()
+
+    def forget_files(self) -> None:
+        """Until it is read again."""
+        self.files, self._code_size = [], None
 
     def start_reading(self) -> threading.Thread | None:
         """Reads its environment once, and its files whenever it has loaded code.
@@ -82,8 +111,9 @@ class Process:
     def _read(self, is_first: bool) -> None:
         if is_first:
             self._read_environment()
-        self.files = procfs.mapped_files(self.pid)
-        self.is_candidate |= any(_COMPUTE_LIBRARY.match(file.name) for file in self.files)
+        files = procfs.mapped_files(self.pid)
+        if files and (self.is_candidate or any(_COMPUTE_LIBRARY.match(f.name) for f in files)):
+            self.files, self.is_candidate = files, True
 
     def _read_environment(self) -> None:
         self.environment = procfs.environment(self.pid, ALLOWED_VARIABLES)
@@ -96,32 +126,63 @@ class Process:
 class ProcessTable:
     def __init__(self) -> None:
         self.by_pid: dict[int, Process] = {}
+        self._candidates: list[Process] = []
+        self._crowded: set[Member] = set()
 
     def refresh(self, members: Mapping[int, Member]) -> None:
-        known, self.by_pid = self.by_pid, {}
-        for pid, member in members.items():
+        known, by_pid = self.by_pid, {}
+        for pid in _pids_with_a_place(members, known):
             if (stat := procfs.stat(pid)) is None:
                 continue
-            process = known.get(pid)
+            process, member = known.get(pid), members[pid]
             if process is None or not _is_same(process, member, stat):
                 process = Process(pid, member.job, member.pod, stat)
             process.stat = stat
-            self.by_pid[pid] = process
-        readers = []
-        for process in self.by_pid.values():
+            by_pid[pid] = process
+        self.by_pid = by_pid
+        for process in by_pid.values():
             process.helper_of = None if process.is_rank else self._rank_above(process)
-            if not (process.helper_of and process.stat.is_fork):
-                readers.append(process.start_reading())
-        deadline = time.monotonic() + _READING_PATIENCE
-        for reader in filter(None, readers):
-            reader.join(max(deadline - time.monotonic(), 0))
+        self._read_processes()
+        self._choose_candidates()
 
     def candidates(self) -> list[Process]:
-        return [process for process in self.by_pid.values() if process.is_candidate]
+        """Those that have a place."""
+        return self._candidates
+
+    def _read_processes(self) -> None:
+        readers, placed = [], set(self._candidates)
+        for processes in _by_pod(self.by_pid.values()).values():
+            room = _READERS_PER_POD - sum(process.is_being_read for process in processes)
+            for process in processes:
+                is_worker = process.helper_of and process.stat.is_fork
+                if room <= 0 or is_worker or (process.is_candidate and process not in placed):
+                    continue
+                if reader := process.start_reading():
+                    readers.append(reader)
+                    room -= 1
+        deadline = time.monotonic() + _READING_PATIENCE
+        for reader in readers:
+            reader.join(max(deadline - time.monotonic(), 0))
+
+    def _choose_candidates(self) -> None:
+        wanting = [process for process in self.by_pid.values() if process.is_candidate]
+        wanting.sort(key=lambda p: (not p.is_rank, p.helper_of is not None, p.stat.started, p.pid))
+        pods = _by_pod(wanting)
+        self._candidates = share_out(pods, CANDIDATES_PER_POD, _CANDIDATES_PER_NODE)
+        self._crowded &= pods.keys()
+        for process in set(wanting).difference(self._candidates):
+            process.forget_files()
+            if not process.helper_of and process.member not in self._crowded:
+                self._crowded.add(process.member)
+                log.warning(
+                    "Too many processes of %s have loaded PyTorch, CUDA or NCCL;"
+                    " its newest are not probed.",
+                    f"pod {process.job.namespace}/{process.pod}" if process.pod else "the job",
+                )
 
     def _rank_above(self, process: Process) -> Process | None:
         ancestor = process
-        for _ in self.by_pid:
+        for _ in range(_MOST_GENERATIONS):
             parent = self.by_pid.get(ancestor.stat.parent)
             if parent is None or parent.job != process.job:
                 break
@@ -131,9 +192,23 @@ class ProcessTable:
         return None
 
 
+def _by_pod(processes: Iterable[Process]) -> dict[Member, list[Process]]:
+    pods: defaultdict[Member, list[Process]] = defaultdict(list)
+    for process in processes:
+        pods[process.member].append(process)
+    return pods
+
+
+def _pids_with_a_place(members: Mapping[int, Member], known: dict[int, Process]) -> Iterable[int]:
+    if len(members) <= PROCESSES_PER_POD:
+        return members
+    pods: defaultdict[Member, list[int]] = defaultdict(list)
+    for pid in sorted(members, key=lambda pid: (pid not in known, pid)):
+        pods[members[pid]].append(pid)
+    return share_out(pods, PROCESSES_PER_POD, _PROCESSES_PER_NODE)
+
+
 def _is_same(process: Process, member: Member, stat: procfs.Stat) -> bool:
     # A process that is exiting has already lost its image.
     same_image = stat.image in (process.stat.image, (0, 0))
-    return Member(process.job, process.pod) == member and (
-        process.stat.started == stat.started and same_image
-    )
+    return process.member == member and process.stat.started == stat.started and same_image

@@ -4,12 +4,16 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _ENVIRONMENT_LIMIT = 4 << 20
 _MOST_DESCRIPTORS = 1 << 16
+_MOST_MAPPINGS = 1 << 18
+_ROOM_FOR_FILES = 256 << 10  # Bytes of their lines in `maps`: some 1,500 files.
+_CODE = re.compile(rb"(\w+)-(\w+) ..x. (\w+) (\S+) ([1-9]\d*) +(/.*?)(?: \(deleted\))?$")
 
 
 class Stat(NamedTuple):
@@ -44,6 +48,12 @@ def read(pid: int, name: str, limit: int = -1) -> bytes:
 
 def pids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def entries() -> set[tuple[int, int]]:
+    """Each pid with its folder's inode, which a later process with that pid does not share."""
+    with os.scandir("/proc") as folders:
+        return {(int(each.name), each.inode()) for each in folders if each.name.isdigit()}
 
 
 def stat(pid: int) -> Stat | None:
@@ -94,10 +104,20 @@ def socket_inodes(pid: int) -> Iterator[int]:
 
 
 def mapped_files(pid: int) -> list[MappedFile]:
+    """A job can make its list of mappings gigabytes long, so only so much is read and kept."""
     files: dict[tuple[bytes, bytes], MappedFile] = {}
-    pattern = rb"^(\w+)-(\w+) ..x. (\w+) (\S+) ([1-9]\d*) +(/.*?)(?: \(deleted\))?$"
-    for start, end, offset, device, inode, path in re.findall(pattern, read(pid, "maps"), re.M):
-        handle = f"/proc/{pid}/map_files/{int(start, 16):x}-{int(end, 16):x}"
-        file = MappedFile(path.decode(errors="replace"), handle, int(start, 16), int(offset, 16))
-        files.setdefault((device, inode), file)
+    room = _ROOM_FOR_FILES
+    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+        for line in islice(iter(partial(maps.readline, 8192), b""), _MOST_MAPPINGS):
+            if not (found := _CODE.match(line)):
+                continue
+            start, end, offset, device, inode, path = found.groups()
+            if (device, inode) in files:
+                continue
+            if (room := room - len(line)) < 0:
+                break
+            address = int(start, 16)
+            handle = f"/proc/{pid}/map_files/{address:x}-{int(end, 16):x}"
+            name = path.decode(errors="replace")
+            files[device, inode] = MappedFile(name, handle, address, int(offset, 16))
     return list(files.values())

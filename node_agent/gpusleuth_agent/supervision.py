@@ -78,6 +78,8 @@ class Supervised:
             )
 
         self.call(ask)
+        for trouble in filter(None, (loaded.trouble for loaded in self.objects)):
+            health = Health(State.DEGRADED, trouble, "run `gpusleuth --verbose doctor` on the node")
         if self._failure and time.monotonic() - self._failure[0] < _FAILURE_SHOWN_SECONDS:
             health = self._failure[1]
         status.state, status.reason, status.remedy = health

@@ -33,7 +33,7 @@ class Descendants:
     def __init__(self, job: JobId, pids: Iterable[int] = ()) -> None:
         self._member = Member(job)
         self._started: dict[int, int] = {}
-        self._outsiders: set[int] = set()
+        self._outsiders: set[tuple[int, int]] = set()
         self.kernel_pids: Collection[int] = ()
         for pid in pids:
             if not self.add(pid):
@@ -52,13 +52,12 @@ class Descendants:
             for pid, started in self._started.items()
             if (stat := procfs.stat(pid)) and stat.started == started
         }
-        running = procfs.pids()
-        self._outsiders &= running
-        unseen = running - self._outsiders - self._started.keys()
+        running = procfs.entries()
+        unseen = {pid for pid, _ in running - self._outsiders} - self._started.keys()
         new = {pid: stat for pid in unseen if (stat := procfs.stat(pid))}
         while children := [pid for pid, stat in new.items() if stat.parent in self._started]:
             self._started.update({pid: new.pop(pid).started for pid in children})
-        self._outsiders.update(new)
+        self._outsiders = {entry for entry in running if entry[0] not in self._started}
         return dict.fromkeys(self._started, self._member)
 
     def may_name(self, job: JobId, pid: int) -> bool:

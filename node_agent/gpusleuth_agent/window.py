@@ -82,6 +82,11 @@ class Window:
         """What is put here is sent only if the process is a rank by the end of the window."""
         return self._ranks[process]
 
+    def disown(self, process: Process) -> None:
+        """Drops what was measured by its pid alone, for a process whose pid has been reused."""
+        measurements = self.rank(process).measurements
+        del measurements.readings[:], measurements.series[:]
+
     def batch(self, job: JobId) -> FeatureBatch:
         batch = FeatureBatch(
             version=BATCH_VERSION, job=job.message(), start_ns=self.start_ns, end_ns=self.end_ns

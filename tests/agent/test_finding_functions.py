@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 import subprocess
 from contextlib import closing, suppress
 
@@ -99,3 +100,34 @@ def test_the_links_of_older_kernels_count_the_same_and_leave_nothing(monkeypatch
             assert patched_pages(job.pid)
         eventually(lambda: not patched_pages(job.pid), "the probes to go")
     assert len(seen.steps()) == 20
+
+
+class TestAFileMadeToExhaustTheAgent:
+    def assembled(self, tmp_path, functions, body):
+        lines = (
+            f".globl {f}\n.type {f},%function\n{f}: {body}\n.size {f},.-{f}\n" for f in functions
+        )
+        (source := tmp_path / "library.s").write_text(".text\n" + "".join(lines))
+        return closing(ElfFile(str(compile_c("library.so", [source], "-shared", "-nostdlib"))))
+
+    @pytest.mark.parametrize(
+        ("count", "body", "reason"),
+        [(1, ".rept 2000; ret; .endr", "too many places"), (20, ".zero 250000", "too much code")],
+    )
+    def test_is_refused(self, tmp_path, count, body, reason):
+        names = [f"shown{number}" for number in range(count)]
+        with self.assembled(tmp_path, names, body) as file, pytest.raises(BadElf, match=reason):
+            find_sites(file, [Probe("p", "shown*", At.EXITS)])
+
+    def test_is_read_no_further_than_its_data_goes(self, library, tmp_path, monkeypatch):
+        data = bytearray(library.read_bytes())
+        [table], [count] = struct.unpack_from("Q", data, 40), struct.unpack_from("H", data, 60)
+        for section in range(count):
+            struct.pack_into("Q", data, table + 64 * section + 32, 1 << 39)
+        (huge := tmp_path / "huge.so").write_bytes(data)
+        os.truncate(huge, 1 << 40)
+        sizes, pread = [], os.pread
+        monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
+        with closing(ElfFile(str(huge))) as file:
+            assert file.find(["shown", "absent"])["shown"]
+        assert sum(sizes) < 20 << 20

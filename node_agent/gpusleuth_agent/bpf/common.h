@@ -74,6 +74,7 @@ HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
 HELPER(114, long, bpf_probe_read_user_str, void *to, u32 size, const void *from);
 HELPER(130, long, bpf_ringbuf_output, void *ring, void *data, u64 size, u64 flags);
+HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 HELPER(156, void *, bpf_task_storage_get, void *map, void *task, void *value, u64 flags);
 HELPER(158, struct task_struct *, bpf_get_current_task_btf, void);
 HELPER(174, u64, bpf_get_attach_cookie, void *ctx);
@@ -121,14 +122,6 @@ INLINE void count_lost(void)
         ADD(*count, 1);
 }
 
-// The agent drains rings once per window, so it is never woken.
-INLINE void emit(void *ring, void *event, u64 size)
-{
-    const u64 no_wakeup = 1;
-    if (bpf_ringbuf_output(ring, event, size, no_wakeup))
-        count_lost();
-}
-
 // The map's value for a key, created from `initial` if need be. A full map counts as a loss.
 INLINE void *value_or(void *map, const void *key, const void *initial)
 {
@@ -140,4 +133,41 @@ INLINE void *value_or(void *map, const void *key, const void *initial)
     if (!value)
         count_lost();
     return value;
+}
+
+struct ration { u64 period, bytes; };
+MAP(rations, LRU_HASH, u32, struct ration, 1024);
+
+// Global, so that the verifier walks it once however many events a program sends.
+__attribute__((noinline)) int take_ration(u64 size, u64 allowance)
+{
+    struct watch *watch = watch_of(bpf_get_current_task_btf());
+    u32 job = watch ? watch->job : 0;
+    struct ration *ration = value_or(&rations, &job, &(struct ration){});
+    if (!ration)
+        return false;
+    u64 period = bpf_ktime_get_ns() >> 29;
+    if (ration->period != period)
+        *ration = (struct ration){period};
+    ration->bytes += size;
+    return ration->bytes <= allowance;
+}
+
+// All jobs share a ring. So that one job's flood cannot crowd the others out, the last quarter is
+// rationed: the running thread's job gets a 32nd of the ring in each half second.
+INLINE bool has_room(void *ring, u64 size)
+{
+    const u64 unread = 0, capacity = 1;
+    u64 bytes = bpf_ringbuf_query(ring, capacity);
+    return bpf_ringbuf_query(ring, unread) < bytes - bytes / 4 || take_ration(size, bytes / 32);
+}
+
+// Says whether it was sent. The agent drains rings once per window, so it is never woken.
+INLINE bool emit(void *ring, void *event, u64 size)
+{
+    const u64 no_wakeup = 1;
+    if (has_room(ring, size) && !bpf_ringbuf_output(ring, event, size, no_wakeup))
+        return true;
+    count_lost();
+    return false;
 }

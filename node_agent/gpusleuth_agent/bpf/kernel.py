@@ -7,7 +7,7 @@ import platform
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpusleuth_agent import procfs
@@ -22,6 +22,7 @@ _CAP_SYS_ADMIN = 21
 _OLDEST_KERNEL = (5, 15)  # Attach cookies.
 # Multi-uprobe links came in 6.6, but their filter by process was wrong until this release.
 _MULTI_UPROBE_KERNEL = (6, 12)
+_MOST_UNNOTICED_FORKS = 4096
 _PRIVILEGES = "run it as root (with sudo), or in a privileged container"
 
 
@@ -54,6 +55,7 @@ class Kernel:
         namespace = os.stat("/proc/self/ns/pid").st_ino
         self._pid_namespace = 0 if namespace == _HOST_PID_NAMESPACE else namespace
         self.objects: list[BpfObject] = []
+        self.is_tracing = False
         self.shared = self.load(Path(__file__).with_name("shared.py"), resources)
         self._watched = self.shared.map("watched", ctypes.c_uint32, Watch)
         self._written: dict[Process, int] = {}
@@ -80,6 +82,8 @@ class Kernel:
                 entries=entries or {},
                 without=without,
             )
+            if self.is_tracing:
+                loaded.attach_tracepoints()
         except OSError as error:
             reason = f"The kernel refused the {source.stem} probes ({error.strerror})"
             refused = error.errno == errno.EPERM
@@ -89,6 +93,23 @@ class Kernel:
         resources.callback(self.objects.remove, loaded)
         return loaded
 
+    def start_tracing(self) -> None:
+        """Tracepoints run for the whole node, so they wait until there is something to watch."""
+        if not self.is_tracing:
+            self.is_tracing = True
+            for loaded in self.objects:
+                try:
+                    loaded.attach_tracepoints()
+                except OSError as error:
+                    loaded.trouble = f"Its tracepoints could not be attached ({error.strerror})"
+
+    def has_seen_reuse(self, process: Process) -> bool:
+        """Whether a later process has had its pid, however briefly. See on_fork."""
+        if (owner := self._written.get(process)) is None:
+            return False
+        watch = self._watched.get(process.pid)
+        return watch is None or watch.owner != owner
+
     def watch_only(self, processes: Iterable[Process]) -> None:
         """Makes the `watched` map hold these processes' ranks, candidates and helpers."""
         owners = {
@@ -96,16 +117,23 @@ class Kernel:
             for process in processes
             if process.is_candidate or process.helper_of
         }
+        pids = {process.pid for process in owners}
+        # An entry that the kernel made for a fork gets one window for the fork to be noticed,
+        # unless a storm of forks is filling the map.
+        present = {key.value for key in self._watched.all_keys()}
+        unaccounted, stale = present - pids, self._unaccounted | {p.pid for p in self._written}
+        if len(unaccounted) > _MOST_UNNOTICED_FORKS:
+            stale = unaccounted
+        for pid in unaccounted & stale:
+            self._watched.discard(pid)
+        self._unaccounted = unaccounted - stale
         numbers = self._job_numbers
         self._job_numbers = numbers = {p.job: numbers[p.job] for p in owners if p.job in numbers}
+        written, self._written = self._written, {}
         for process, owner in owners.items():
             if process.job not in numbers:
                 numbers[process.job] = max(numbers.values(), default=0) + 1
-            if self._written.get(process) != owner:
-                self._watched.put(process.pid, Watch(owner, numbers[process.job]))
-        self._written = owners
-        # An entry that the kernel made for a fork gets one window for the fork to be noticed.
-        unaccounted = {key.value for key in self._watched.all_keys()} - {p.pid for p in owners}
-        for pid in unaccounted & self._unaccounted:
-            self._watched.discard(pid)
-        self._unaccounted = unaccounted - self._unaccounted
+            with suppress(OSError):  # The map has filled again; the next window has another try.
+                if written.get(process) != owner:
+                    self._watched.put(process.pid, Watch(owner, numbers[process.job]))
+                self._written[process] = owner

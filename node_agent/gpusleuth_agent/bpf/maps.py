@@ -24,6 +24,7 @@ class Map(Generic[Key, Value]):
         self._bpf = bpf = library()
         self._key, self._value = key, value
         self._fd = checked(bpf.bpf_map__fd(handle))
+        self._capacity = bpf.bpf_map__max_entries(handle)
         value_size = bpf.bpf_map__value_size(handle)
         if bpf.bpf_map__type(handle) in _PER_CPU_TYPES:
             value_size = -(-value_size // 8) * 8 * possible_cpus()
@@ -48,13 +49,14 @@ class Map(Generic[Key, Value]):
 
     def all_keys(self) -> list[Key]:
         keys: list[Key] = []
-        while True:
+        for _ in range(2 * self._capacity):  # A map that keeps changing could be walked for ever.
             key = self._key()
             previous = ctypes.byref(keys[-1]) if keys else None
             if self._bpf.bpf_map_get_next_key(self._fd, previous, ctypes.byref(key)):
-                # The walk starts over when the kernel deletes the key that it stands on.
-                return list({bytes(key): key for key in keys}.values())
+                break
             keys.append(key)
+        # The walk starts over when the kernel deletes the key that it stands on.
+        return list({bytes(key): key for key in keys}.values())
 
     def items(self) -> Iterator[tuple[Key, Value]]:
         for key in self.all_keys():

@@ -25,6 +25,7 @@ class BpfObject:
         path = source.with_name(f"{source.stem}.{platform.machine()}.bpf.o")
         self._handle = checked(self._bpf.bpf_object__open_file(bytes(path), None))
         self._resources.callback(self._bpf.bpf_object__close, self._handle)
+        self.trouble = ""
         self.programs: dict[str, int] = {}
         program = None
         while program := self._bpf.bpf_object__next_program(self._handle, program):
@@ -39,7 +40,7 @@ class BpfObject:
         entries: Mapping[str, int],
         without: Collection[str],
     ) -> None:
-        """Loads the programs, and attaches all but the uprobes."""
+        """Loads the programs, and attaches none."""
         bpf = self._bpf
         setting = ctypes.c_uint32(pid_namespace)
         checked(
@@ -59,11 +60,13 @@ class BpfObject:
             elif multi_uprobes:
                 checked(bpf.bpf_program__set_expected_attach_type(program, UPROBE_MULTI))
         checked(bpf.bpf_object__load(self._handle))
-        for program in tracepoints:
-            link = checked(bpf.bpf_program__attach(program))
-            self._resources.callback(bpf.bpf_link__destroy, link)
         self._tracepoints = tracepoints
         self._lost = self.map("lost", ctypes.c_uint32, ctypes.c_uint64)
+
+    def attach_tracepoints(self) -> None:
+        for program in self._tracepoints:
+            link = checked(self._bpf.bpf_program__attach(program))
+            self._resources.callback(self._bpf.bpf_link__destroy, link)
 
     def _map(self, name: str) -> int:
         return checked(self._bpf.bpf_object__find_map_by_name(self._handle, name.encode()))

@@ -69,6 +69,9 @@ class StallCollector(Collector):
     def forget(self, process: Process) -> None:
         self._stalls.discard(process.pid)
         self._readers.pop(process, None)
+        for thread, stall in self._ongoing.items():
+            if stall.owner == process.pid:  # Or the next rank with its pid would inherit them.
+                self._ongoing.discard(thread)
 
     def collect(self, window: Window) -> None:
         # A candidate's timelines are read too, so that its first window as a rank is whole.

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from gpusleuth_agent import procfs
 from gpusleuth_agent.errands import Errands
 from gpusleuth_agent.processes import Process
 from gpusleuth_agent.procfs import MappedFile
@@ -59,7 +58,7 @@ class RuntimeSearch(Generic[Found]):
         for process, found in self.errands.finished():
             if found is not None:
                 yield process, found
-            elif procfs.stat(process.pid) is not None:
+            elif process.is_running():
                 self.failed.add(process)
 
     def _search(self, pid: int, files: list[MappedFile]) -> Found | None:

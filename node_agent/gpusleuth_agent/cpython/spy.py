@@ -1,9 +1,11 @@
 """Runs py-spy, which reads a Python process's stacks from outside and never pauses it.
 
 It parses memory that a job controls, so it gets a deadline, a memory limit, a limit on its output
-and an empty environment. It is never asked for locals: only names, files and lines are kept.
+and an empty environment, and is confined. It is never asked for locals: only names, files and
+lines are kept.
 """
 
+import logging
 import os
 import resource
 import select
@@ -15,21 +17,25 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Generic, TypeVar
 
+from gpusleuth_agent.cpython.confinement import start_confined
 from gpusleuth_agent.errands import Errands
 from gpusleuth_agent.health import Health, State, Unavailable
 from gpusleuth_agent.processes import Process
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 _LARGEST_OUTPUT = 2 << 20
-_LARGEST_HEAP = 256 << 20
+_LARGEST_HEAP = 128 << 20
 _FAILURES_TO_REPORT = 2  # One may be a process that was exiting.
 
 
 class Spy(Generic[Result]):
-    """Runs one py-spy at a time. `parse` gives None for output that is of no use."""
+    """Runs one py-spy at a time for each pod. `parse` gives None for output that is of no use."""
 
     def __init__(
         self,
@@ -47,8 +53,8 @@ class Spy(Generic[Result]):
         self._parse, self._deadline = parse, deadline
         self._children_seconds = 0.0
         self._failures: Counter[Process] = Counter()
-        self._running: int | None = None
-        resources.callback(self._kill)
+        self._running: set[int] = set()
+        resources.callback(self._kill_all)
         self.errands = Errands[Result | None]("py-spy", resources)
 
     @property
@@ -80,26 +86,33 @@ class Spy(Generic[Result]):
         )
 
     def _run(self, pid: int) -> bytes:
-        with subprocess.Popen(
+        start = partial(
+            subprocess.Popen[bytes],
             [*self._command, str(pid)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={},
-        ) as child:
+        )
+        with ExitStack() as held:
+            try:
+                child = held.enter_context(start_confined(pid, start, held))
+            except OSError:
+                log.debug("py-spy could not be started for pid %d", pid, exc_info=True)
+                return b""
             assert child.stdout is not None
-            self._running = child.pid
+            self._running.add(child.pid)
             try:
                 resource.prlimit(child.pid, resource.RLIMIT_DATA, (_LARGEST_HEAP, _LARGEST_HEAP))
                 return _read_all(child.stdout.fileno(), time.monotonic() + self._deadline)
             finally:
-                self._kill()
-                self._running = None
+                os.kill(child.pid, signal.SIGKILL)
+                self._running.remove(child.pid)
                 _, child.returncode, usage = os.wait4(child.pid, 0)
                 self._children_seconds += usage.ru_utime + usage.ru_stime
 
-    def _kill(self) -> None:
-        if pid := self._running:
+    def _kill_all(self) -> None:
+        for pid in self._running.copy():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 

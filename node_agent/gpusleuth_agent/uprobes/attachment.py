@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpusleuth_agent.bpf.kernel import Kernel
+from gpusleuth_agent.processes import Process
 from gpusleuth_agent.uprobes import links
 from gpusleuth_agent.uprobes.budget import Budget
 from gpusleuth_agent.uprobes.elf import ElfFile
@@ -31,20 +32,21 @@ class Attachment:
     def __init__(
         self,
         kernel: Kernel,
-        pid: int,
+        process: Process,
         group: ProbeGroup,
         number: int,
         generations: Iterator[int],
         release: Callable[[links.Detach], object],
     ) -> None:
         self._multi = kernel.multi_uprobes
-        self._pid, self._group, self.number = pid, group, number
+        self._process, self._group, self.number = process, group, number
         self._generations, self._release = generations, release
-        self._gate = Gate(kernel, pid, number)
+        self._gate = Gate(kernel, process.pid, number)
         self._hits = 0
         self.generation = 0
         self._links: list[links.Detach] = []
         self.files: list[tuple[ElfFile, list[Site]]] = []
+        self.descriptors = 0  # That it holds while attached.
         self.budget = Budget(group.budget, group.shortest_exposure, time.monotonic())
         # The agent's loop reads the exposure while the probe thread changes it.
         self._lock = threading.Lock()
@@ -54,6 +56,7 @@ class Attachment:
 
     def add_file(self, file: ElfFile, sites: list[Site]) -> None:
         self.files.append((file, sites))
+        self.descriptors += 1 + links.descriptors_for(sites, multi=self._multi)
         if self._measuring:
             self._attach(file, sites)
 
@@ -78,11 +81,13 @@ class Attachment:
         return cost
 
     def _attach(self, file: ElfFile, sites: list[Site]) -> None:
+        if not self._process.is_running():
+            raise ProcessLookupError
         for link in links.attach(
             self._group.bpf,
             sites,
             path=file.path,
-            pid=self._pid,
+            pid=self._process.pid,
             group=self.number,
             multi=self._multi,
         ):

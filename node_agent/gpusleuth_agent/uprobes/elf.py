@@ -9,16 +9,18 @@ import os
 import stat
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
 _SYMBOL = struct.Struct("<IBBHQQ")
 _PIECE = _SYMBOL.size << 16
 _LONGEST_NAME = 4096
+_HOLE = bytes(_PIECE + _LONGEST_NAME)
 _LARGEST_TABLE = 1 << 30
 _MOST_HEADERS = 4096
 _MOST_MATCHES = 64
+_MOST_CLONES = 1024
 _FUNCTION, _OBJECT = 2, 1
 
 
@@ -44,12 +46,21 @@ class _Extent(NamedTuple):
     size: int
 
 
+def _open_regular(path: str) -> BinaryIO:
+    """Opening a device can act on it, and the job can change what `path` is at any moment."""
+    pinned = os.open(path, os.O_PATH)
+    try:
+        if not stat.S_ISREG(os.fstat(pinned).st_mode):
+            raise BadElf("not a regular file")
+        return open(f"/proc/self/fd/{pinned}", "rb")
+    finally:
+        os.close(pinned)
+
+
 class ElfFile:
     def __init__(self, path: str) -> None:
         """Raises OSError or BadElf."""
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise BadElf("not a regular file")
-        self._file = open(path, "rb")  # noqa: SIM115
+        self._file = _open_regular(path)
         info = os.fstat(self._file.fileno())
         # Not the build id: one tenant could forge another's, and misplace probes in its job.
         self.identity = (info.st_dev, info.st_ino, info.st_size, info.st_ctime_ns)
@@ -117,18 +128,19 @@ class ElfFile:
     def _pieces(self, extent: _Extent, overlap: int = 0) -> Iterator[tuple[int, bytes]]:
         for start in range(0, extent.size, _PIECE):
             piece = self.read(extent.offset + start, min(_PIECE + overlap, extent.size - start))
-            if not piece:
+            if not piece or _HOLE.startswith(piece):  # A sparse file costs its maker nothing.
                 return
             yield start, piece
 
     def _find_names(self, table: _Extent, patterns: list[str]) -> dict[int, tuple[str, list[str]]]:
         names: dict[int, tuple[str, list[str]]] = {}
         needles = {p: p[:-1].encode() if p.endswith("*") else p.encode() + b"\0" for p in patterns}
-        room = dict.fromkeys(patterns, _MOST_MATCHES)
+        room, tries = dict.fromkeys(patterns, _MOST_MATCHES), dict.fromkeys(patterns, _MOST_CLONES)
         for start, piece in self._pieces(table, _LONGEST_NAME) if patterns else ():
             for pattern, needle in needles.items():
                 at = piece.find(needle)
-                while 0 <= at < _PIECE and room[pattern]:
+                while 0 <= at < _PIECE and room[pattern] and tries[pattern]:
+                    tries[pattern] -= 1
                     name = piece[at : at + _LONGEST_NAME].partition(b"\0")[0]
                     # Clones such as name.cold and name.isra.0 are not called as the function is.
                     if b"." not in name:
@@ -143,15 +155,17 @@ class ElfFile:
     ) -> Iterator[tuple[int, Symbol]]:
         wanted = set(names)
         for _, piece in self._pieces(table) if names else ():
+            if not wanted:
+                return
             whole = memoryview(piece)[: len(piece) - len(piece) % _SYMBOL.size]
             positions = whole.cast("I")[:: _SYMBOL.size // 4].tolist()
             for position in wanted.intersection(positions):
+                wanted.discard(position)
                 index = positions.index(position)
                 _, info, _, section, address, size = _SYMBOL.unpack_from(
                     piece, index * _SYMBOL.size
                 )
                 if section and info & 0xF in (_FUNCTION, _OBJECT):
-                    wanted.discard(position)
                     is_function = info & 0xF == _FUNCTION
                     yield position, Symbol(names[position][0], address, size, is_function)
 

@@ -1,25 +1,28 @@
-"""Looks for a group's functions in a process's files, on a thread of its own.
+"""Looks for a group's functions in a process's files, on a thread for each pod.
 
 That takes up to a second for a large library, and for ever on a stalled file system. Meanwhile the
-probes of other processes must still be kept to their budgets.
+probes of other processes must still be kept to their budgets, and other pods must get theirs.
 """
 
 import os
-import queue
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from gpusleuth_agent import procfs
+from gpusleuth_agent.lanes import Lanes
 from gpusleuth_agent.processes import Process
 from gpusleuth_agent.uprobes.elf import BadElf, ElfFile
 from gpusleuth_agent.uprobes.groups import At, ProbeGroup
 from gpusleuth_agent.uprobes.sites import Site, find_sites
 
 _CACHED_LOOKUPS = 512
+MOST_FILES = 8  # For one group in one process.
 
 
 @dataclass(eq=False)
@@ -39,14 +42,17 @@ class Search:
 class Finder:
     def __init__(self, return_probes_safe: bool, notify: Callable[[], None]) -> None:
         self._return_probes_safe, self._notify = return_probes_safe, notify
-        self._sites: OrderedDict[object, list[Site]] = OrderedDict()
-        self._asked: queue.SimpleQueue[Search | None] = queue.SimpleQueue()
+        self._sites: OrderedDict[object, Future[list[Site]]] = OrderedDict()
+        self._lanes = Lanes("symbols")
         self._answered: list[Search] = []
         self._lock, self._is_stopped = threading.Lock(), False
-        threading.Thread(target=self._run, name="symbols", daemon=True).start()
 
     def start(self, search: Search) -> None:
-        self._asked.put(search)
+        self._lanes.start(search.process.member, search, partial(self._run, search))
+
+    def cancel(self, search: Search) -> None:
+        search.is_wanted = False
+        self._lanes.cancel(search.process.member, search)
 
     def finished(self) -> list[Search]:
         """The caller owns the files that they hold."""
@@ -57,32 +63,29 @@ class Finder:
     def stop(self) -> None:
         with self._lock:
             self._is_stopped = True
-        self._asked.put(None)
+        self._lanes.cancel_all()
         for search in self.finished():
             search.discard()
 
-    def _run(self) -> None:
-        for search in iter(self._asked.get, None):
-            try:
-                if search.is_wanted and not self._is_stopped:
-                    search.found.extend(self._look(search))
-            except Exception as error:
-                search.error = error
-            with self._lock:
-                if self._is_stopped:
-                    search.discard()
-                else:
-                    self._answered.append(search)
-                    self._notify()
+    def _run(self, search: Search) -> None:
+        try:
+            search.found.extend(self._look(search))
+        except Exception as error:
+            search.error = error
+        with self._lock:
+            if self._is_stopped:
+                search.discard()
+            else:
+                self._answered.append(search)
+                self._notify()
 
     def _look(self, search: Search) -> Iterator[tuple[ElfFile, list[Site]]]:
         group, program = search.group, None
         if group.in_program:
             with suppress(OSError):
                 program = os.readlink(f"/proc/{search.process.pid}/exe")
-        for mapped in search.files:
-            if not (re.match(group.files, mapped.name) or mapped.path == program):
-                continue
+        named = [f for f in search.files if re.match(group.files, f.name) or f.path == program]
+        for mapped in named[:MOST_FILES]:
             # The mapping may be gone already, and the name may be all that is like a library.
             with suppress(FileNotFoundError, BadElf), ExitStack() as unused:
                 file = ElfFile(mapped.handle)
@@ -92,11 +95,21 @@ class Finder:
                     yield file, sites
 
     def _sites_in(self, file: ElfFile, group: ProbeGroup) -> list[Site]:
-        key = (file.identity, group)
-        if key not in self._sites:
-            safe = self._return_probes_safe
-            probes = [probe for probe in group.probes if safe or probe.at is not At.RETURN]
-            self._sites[key] = find_sites(file, probes)
+        """Pods of one image share their files, and the first to ask looks for them all."""
+        key, own = (file.identity, group), Future[list[Site]]()
+        with self._lock:
+            lookup = self._sites.setdefault(key, own)
             if len(self._sites) > _CACHED_LOOKUPS:
                 self._sites.popitem(last=False)
-        return self._sites[key]
+        if lookup is own:
+            safe = self._return_probes_safe
+            probes = [probe for probe in group.probes if safe or probe.at is not At.RETURN]
+            try:
+                own.set_result(find_sites(file, probes))
+            except BadElf:
+                own.set_result([])
+            except Exception as error:
+                own.set_exception(error)
+                with self._lock:
+                    self._sites.pop(key, None)
+        return lookup.result()

@@ -47,6 +47,10 @@ class _UprobeOptions(ctypes.Structure):
     )
 
 
+def descriptors_for(sites: Sequence[Site], *, multi: bool) -> int:
+    return len({(s.probe.program, s.probe.at) for s in sites}) if multi else 2 * len(sites)
+
+
 def attach(
     bpf: BpfObject, sites: Sequence[Site], *, path: str, pid: int, group: int, multi: bool
 ) -> Iterator[Detach]:

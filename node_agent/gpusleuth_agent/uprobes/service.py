@@ -5,13 +5,15 @@ once and the agent's windows stay on time.
 """
 
 import ctypes
+import errno
 import itertools
 import logging
 import os
+import resource
 import select
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,9 +23,11 @@ from gpusleuth_agent.bpf.kernel import Kernel
 from gpusleuth_agent.health import Health, State
 from gpusleuth_agent.processes import Process
 from gpusleuth_agent.switches import Switches
+from gpusleuth_agent.targets import Member
+from gpusleuth_agent.uprobes import links
 from gpusleuth_agent.uprobes.attachment import Attachment, Exposure
 from gpusleuth_agent.uprobes.elf import ElfFile
-from gpusleuth_agent.uprobes.finder import Finder, Search
+from gpusleuth_agent.uprobes.finder import MOST_FILES, Finder, Search
 from gpusleuth_agent.uprobes.groups import At, Probe, ProbeGroup
 from gpusleuth_agent.uprobes.sites import Site
 from gpusleuth_agent.uprobes.trial import run_trial
@@ -116,6 +120,13 @@ class Uprobes:
         os.eventfd_write(self._changed, 1)
 
     def _run(self) -> None:
+        try:
+            self._serve()
+        finally:  # Whatever ended it, no probe may stay with nobody to keep its budget.
+            for pair in list(self._attachments):
+                self._drop(pair)
+
+    def _serve(self) -> None:
         poller = select.poll()
         poller.register(self._changed, select.POLLIN)
         poller.register(self._alarms, select.POLLIN)
@@ -126,8 +137,6 @@ class Uprobes:
                 os.eventfd_read(self._changed)
                 self._follow_processes()
             self._govern()
-        for pair in list(self._attachments):
-            self._drop(pair)
 
     def _follow_processes(self) -> None:
         wanted = [(p, g) for p in self._processes for g in self.groups if g.wanted(p)]
@@ -136,7 +145,7 @@ class Uprobes:
             del self._searched[pair]
             self._failures.pop(pair, None)
             if search := self._searches.pop(pair, None):
-                search.is_wanted = False
+                self._finder.cancel(search)
         for search in self._finder.finished():
             self._use(search)
             self._govern()
@@ -145,7 +154,8 @@ class Uprobes:
             if files is searched or pair in self._failures or pair in self._searches:
                 continue
             self._searched[pair] = files
-            self._searches[pair] = Search(*pair, [file for file in files if file not in searched])
+            seen = set(searched)
+            self._searches[pair] = Search(*pair, [file for file in files if file not in seen])
             self._finder.start(self._searches[pair])
 
     def _use(self, search: Search) -> None:
@@ -168,11 +178,14 @@ class Uprobes:
             attachment = self._attachments.get(pair)
             if attachment and any(file.identity == known.identity for known, _ in attachment.files):
                 return
+            if attachment and len(attachment.files) >= MOST_FILES:
+                return
+            self._check_descriptors(process.member, sites)
             if attachment is None:
                 # A number of its own keeps out hits from an earlier attachment's lingering links.
                 attachment = self._attachments[pair] = Attachment(
                     self._kernel,
-                    process.pid,
+                    process,
                     group,
                     next(self._numbers),
                     self._numbers,
@@ -180,6 +193,16 @@ class Uprobes:
                 )
             unused.pop_all()
             attachment.add_file(file, sites)
+
+    def _check_descriptors(self, pod: Member, sites: list[Site]) -> None:
+        """A pod may have half of what the others leave, so there are always some for the next."""
+        held: Counter[bool] = Counter()
+        for (process, _), attachment in self._attachments.items():
+            held[process.pod == pod.pod and process.job == pod.job] += attachment.descriptors
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = held[True] + links.descriptors_for(sites, multi=self._kernel.multi_uprobes)
+        if wanted > (limit - held[False]) // 2:
+            raise OSError(errno.EMFILE, "its pod has used its share of the agent's open files")
 
     def _govern(self) -> None:
         overspent = {number.value for number in self._alarms.drain()}
@@ -193,7 +216,7 @@ class Uprobes:
     def _fail(self, pair: _Pair, error: Exception) -> None:
         process, group = pair
         self._drop(pair)
-        if procfs.stat(process.pid) is not None:
+        if process.is_running():
             log.debug("The %s probes failed on pid %d", group.name, process.pid, exc_info=error)
             self._failures[pair] = getattr(error, "strerror", None) or type(error).__name__
 

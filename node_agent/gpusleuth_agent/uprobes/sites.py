@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpusleuth_agent.uprobes.elf import ElfFile, Symbol
+from gpusleuth_agent.uprobes.elf import BadElf, ElfFile, Symbol
 from gpusleuth_agent.uprobes.groups import At, Probe
 
 _LARGEST_FUNCTION = 1 << 18
+_MOST_CODE = 4 << 20  # To disassemble in one file.
+_MOST_SITES = 1024
 
 
 class Site(NamedTuple):
@@ -16,17 +18,23 @@ class Site(NamedTuple):
 
 
 def find_sites(file: ElfFile, probes: Sequence[Probe]) -> list[Site]:
+    """Raises BadElf for a file that would take far more work or probes than a real one."""
     symbols = file.find(list({probe.symbol for probe in probes if probe.at is not At.USDT}))
+    sizes = (s.size for probe in probes if probe.at is At.EXITS for s in symbols[probe.symbol])
+    if sum(size for size in sizes if size <= _LARGEST_FUNCTION) > _MOST_CODE:
+        raise BadElf("too much code to disassemble")
     # Aliases share an address, and one call must not count twice: the first probe listed wins.
     sites: dict[tuple[str, At, int], Site] = {}
     for probe in probes:
         found = (
             _usdt_sites(file, probe)
             if probe.at is At.USDT
-            else [site for s in symbols[probe.symbol] for site in _function_sites(file, probe, s)]
+            else (site for s in symbols[probe.symbol] for site in _function_sites(file, probe, s))
         )
         for site in found:
             sites.setdefault((probe.program, probe.at, site.offset), site)
+            if len(sites) > _MOST_SITES:
+                raise BadElf("too many places to probe")
     return list(sites.values())
 
 

@@ -57,7 +57,6 @@ INLINE struct call *call_of(struct thread *thread, union tag tag)
 INLINE void lose(struct process *process, bool lifetime)
 {
     ADD(*(lifetime ? &process->losses[1] : &process->losses[0]), 1);
-    count_lost();
 }
 
 INLINE struct event event_of(struct hit *hit, enum kind kind)
@@ -69,10 +68,9 @@ INLINE struct event event_of(struct hit *hit, enum kind kind)
 
 INLINE void send(struct process *process, struct hit *hit, struct event *event)
 {
-    const u64 no_wakeup = 1;
     event->losses[0] = process->losses[0];
     event->losses[1] = process->losses[1];
-    if (bpf_ringbuf_output(&events, event, sizeof(*event), no_wakeup))
+    if (!emit(&events, event, sizeof(*event)))
         lose(process, event->kind == DELIVERED || is_lifetime((union tag){hit->tag}));
 }
 
@@ -178,6 +176,7 @@ INLINE void begin(struct registers *regs, struct hit *hit, struct event *event)
         return;
     if (!thread) {
         lose(process, is_lifetime(tag));
+        count_lost();
         return;
     }
     struct call *call = call_of(thread, tag);

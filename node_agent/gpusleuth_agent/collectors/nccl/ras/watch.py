@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from gpusleuth_agent import procfs
 from gpusleuth_agent.collectors.nccl.ras import client, listeners
 from gpusleuth_agent.collectors.nccl.ras.answers import NoAnswer, Refused, Status
 from gpusleuth_agent.health import Health, State
@@ -131,6 +132,9 @@ class RasWatch:
                     answer, failures = failure, failures + 1
                 if isinstance(answer, Status) or failures == _MOST_ATTEMPTS:
                     break
+            # With a reused pid, the network and the sockets may have been another job's.
+            if any(procfs.stat(p.pid) and not p.is_running() for p in processes):
+                answer = None
         finally:
             self._answers.put((job, answer, time.thread_time()))
 

@@ -1,0 +1,84 @@
+"""Agents come, go and are killed under a job that does all that probes have been known to break."""
+
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+
+from gpusleuth_agent import procfs
+from support.children import child, job_python
+from support.cuda_standins import libcuda, libcudart
+from support.patches import patched_pages
+from support.paths import ROOT
+from support.sandbox import pid_inside, sandbox
+from support.waiting import eventually
+
+pytestmark = [pytest.mark.ebpf, pytest.mark.pytorch]
+
+# When an agent ends, and how.
+ENDINGS = [
+    ("attached", signal.SIGKILL),
+    ("attached", signal.SIGTERM),
+    ("attaching", signal.SIGKILL),
+    ("detaching", signal.SIGKILL),
+    ("starting", signal.SIGKILL),
+]
+
+
+@contextmanager
+def eventful_job(losses):
+    """Yields the process, and a function that gives the losses of each round so far."""
+
+    def rounds():
+        assert job.poll() is None, "the job has failed"
+        return losses.read_text().split("\n")[:-1]
+
+    command = (*sandbox(), job_python(), ROOT / "tests/jobs/eventful.py", libcuda(), libcudart())
+    with (
+        losses.open("w") as output,
+        child(*command, stdout=output, env={"GLOO_SOCKET_IFNAME": "lo"}) as job,
+    ):
+        eventually(rounds, "the first round")
+        yield job, rounds
+
+
+def run_one_agent(agents, rank, moment, ending, chance):
+    agent = int(agents.ask())
+    if moment != "starting":
+        eventually(lambda: patched_pages(rank), "the first probe", every=0.1)
+    if moment != "attaching":
+        time.sleep(chance.uniform(0, 1.2 if moment == "attached" else 0.4))
+    if moment == "detaching":
+        os.kill(agent, signal.SIGTERM)
+        time.sleep(chance.uniform(0, 0.05))
+    os.kill(agent, ending)
+    assert int(agents.hear()) == (0 if ending == signal.SIGTERM else -signal.SIGKILL)
+    eventually(lambda: not patched_pages(rank), "the probes to go")
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("cycles", [len(ENDINGS), pytest.param(300, marks=pytest.mark.long)])
+def test_the_job_never_fails_and_its_losses_are_those_of_an_unwatched_run(tmp_path, cycles):
+    chance = random.Random(cycles)
+    with eventful_job(tmp_path / "watched") as (job, rounds):
+        unwatched, rank = rounds()[0], pid_inside(job)
+        assert procfs.status_number(rank, "Seccomp") == 2
+        forks = (sys.executable, "-m", "support.agent_forks", job.pid, rank)
+        with child(*forks, env={"PYTHONPATH": str(ROOT / "tests")}) as agents:
+            assert agents.hear() == "ready"
+            for cycle in range(cycles):
+                run_one_agent(agents, rank, *ENDINGS[cycle % len(ENDINGS)], chance)
+        so_far = len(rounds())
+        eventually(lambda: len(rounds()) > so_far, "another round")
+        watched = Counter(rounds())
+    if cycles > len(ENDINGS):  # Also with a process that never meets an agent.
+        with eventful_job(tmp_path / "unwatched") as (_, rounds):
+            assert rounds()[0] == unwatched
+    assert len(set(unwatched.split())) == 12
+    assert list(watched) == [unwatched]
+    print(f"{cycles} agents came and went; {watched.total()} rounds had bit-identical losses")

@@ -1,0 +1,57 @@
+"""Run with a job's pid and a rank's. For each line, it forks an agent and prints the agent's pid,
+and then its exit status. SIGTERM stops an agent cleanly.
+
+Hundreds of agents would spend minutes importing modules and searching the same libraries. These
+inherit both from a first agent, and do all the rest themselves.
+"""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+
+from gpusleuth_agent.agent import Agent
+from gpusleuth_agent.node import Settings
+from gpusleuth_agent.targets import Descendants
+from gpusleuth_agent.uprobes import finder
+from support.observing import JOB, observe
+
+GROUPS = ("steps", "gloo", "operators", "cuda.waits", "cuda.memory")
+
+
+def remember_searches():
+    find_sites, known = finder.find_sites, {}
+
+    def remembered(file, probes):
+        if (key := (file.identity, *probes)) not in known:
+            known[key] = find_sites(file, probes)
+        return known[key]
+
+    finder.find_sites = remembered
+
+
+def run_agent(job):
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
+    print(os.getpid(), flush=True)
+    try:
+        with Agent(Settings("test-node"), Descendants(JOB, [job])) as agent:
+            for _ in agent.windows(stop):
+                pass
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    job, rank = map(int, sys.argv[1:])
+    remember_searches()
+    with observe(job, disabled={"python_calls"}) as seen:
+        seen.wait_attached(rank, *GROUPS)
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        if (pid := os.fork()) == 0:
+            run_agent(job)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
