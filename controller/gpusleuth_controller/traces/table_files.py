@@ -6,7 +6,8 @@ import io
 import itertools
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +31,23 @@ _HEADINGS = {
     "start_ts": f"(startts|starttime|start){_UNIT}",
 }
 _REQUIRED = ("rank", "step", "optype", "duration")
+_DELIMITERS = ",;\t| "
+_MOST_TITLE_LINES = 100
+_LINE = re.compile(rb"[^\r\n]+")
+# A row of nothing but spaces and delimiters, or the rule that is drawn under headings.
+_EMPTY_ROW = re.compile(rb"(?<![^\r\n])[-+=: \t,;|\"]+(?![^\r\n])")
+_RULE = re.compile(rb"\s*[-+=: \t|]+[\r\n]")
 
 
 class Column(NamedTuple):
     values: Any  # A pyarrow array.
     seconds: float | None  # In the unit that its heading names.
+
+
+class _Header(NamedTuple):
+    headings: list[str]
+    delimiter: str
+    end: int
 
 
 def table_among(paths: Sequence[Path]) -> Path | None:
@@ -75,7 +88,7 @@ def _head(path: Path) -> bytes:
 def _starts_like_a_table(head: bytes) -> bool:
     if head.startswith(_PARQUET):
         return True
-    return not _TRACE_KEY.search(head) and len(_matches(_header(head)[0])) >= len(_REQUIRED)
+    return not _TRACE_KEY.search(head) and len(_matches(_header(head).headings)) >= len(_REQUIRED)
 
 
 def _matches(headings: Sequence[str]) -> dict[str, list[tuple[int, float | None]]]:
@@ -103,13 +116,27 @@ def _choose(path: Path, headings: Sequence[str]) -> dict[str, tuple[int, float |
     return chosen
 
 
-def _header(start: bytes) -> tuple[list[str], str, int]:
-    """The headings, the delimiter and where the rows begin. Excel may put `sep=;` on top."""
-    match = re.match(rb'(?:\s*"?sep=.*?[\r\n]|\s*#.*?[\r\n])*\s*([^\r\n]*)', start[:_HEAD])
-    assert match
-    line = match[1].decode(errors="replace")
-    delimiter = max(",;\t|", key=line.count)
-    return next(csv.reader([line], delimiter=delimiter), []), delimiter, match.end()
+def _header(start: bytes) -> _Header:
+    """The line that names most of the columns. Titles, notes and `sep=;` may lie above it."""
+    best, best_score = _Header([], ",", 0), (-1, False, False)
+    lines = (line for line in _LINE.finditer(start[:_HEAD]) if line[0].strip(b' \t,;|"'))
+    for line in itertools.islice(lines, _MOST_TITLE_LINES + 1):
+        text = line[0].decode(errors="replace")
+        for delimiter in _DELIMITERS:
+            headings = _split(text, delimiter)
+            # A note may list the columns too, so a comment or a run of words comes second.
+            named = len(_matches(headings).keys() & _REQUIRED)
+            score = (named, not text.lstrip().startswith("#"), delimiter != " ")
+            if score > best_score:
+                best, best_score = _Header(headings, delimiter, line.end()), score
+        if best_score == (len(_REQUIRED), True, True):
+            break
+    return best
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    line = " ".join(line.lstrip("# ").split()) if delimiter == " " else line
+    return next(csv.reader([line], delimiter=delimiter), [])
 
 
 def _too_many_rows(path: Path) -> BadInput:
@@ -149,34 +176,61 @@ def _from_parquet(path: Path) -> dict[str, Column]:
     return {role: Column(table[headings[at]], unit) for role, (at, unit) in chosen.items()}
 
 
-def _from_csv(path: Path) -> dict[str, Column]:
-    import pyarrow as pa
-    from pyarrow import csv as arrow_csv
-
+def _text_of(path: Path) -> Iterator[bytes]:
     chunks = read_text(path, LARGEST_TABLE)
     first = next(chunks, b"")
+    # UTF-32, or UTF-16 with no byte order mark. Anywhere else a zero is damage, and must show.
+    is_wide = first[:64].count(0) >= 24
+    for chunk in itertools.chain([first], chunks):
+        yield chunk.replace(b"\0", b"") if is_wide else chunk
+
+
+def _from_csv(path: Path) -> dict[str, Column]:
+    import pyarrow as pa
+
+    chunks = _text_of(path)
+    first = next(chunks)
     if not first.strip():
         raise BadInput(f"{path} is empty.")
-    headings, delimiter, offset = _header(first)
-    chosen = _choose(path, headings)
+    header = _header(first)
+    chosen = _choose(path, header.headings)
+    rule = _RULE.match(first[header.end : header.end + 1024])
     rows, lines = io.BytesIO(), 0
-    for chunk in itertools.chain([first[offset:]], chunks):
+    for chunk in itertools.chain([first[header.end + (rule.end() if rule else 0) :]], chunks):
         if (lines := lines + max(chunk.count(b"\n"), chunk.count(b"\r"))) > MOST_ROWS + 1:
             raise _too_many_rows(path)
         rows.write(chunk)
     wanted = [str(position) for position, _ in chosen.values()]
-    try:
-        table = arrow_csv.read_csv(
-            pa.py_buffer(rows.getvalue().rstrip(b" \r\n") + b"\n"),
-            arrow_csv.ReadOptions(column_names=list(map(str, range(len(headings))))),
-            arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-            arrow_csv.ConvertOptions(
-                include_columns=wanted,
-                column_types=dict.fromkeys(wanted, pa.dictionary(pa.int32(), pa.binary())),
-            ),
-        )
-    except pa.ArrowException:
-        raise BadInput(
-            f"{path} is truncated or damaged: not every row has its {len(headings)} columns."
-        ) from None
-    return {role: Column(table[str(at)], unit) for role, (at, unit) in chosen.items()}
+    for text in _ever_tidier(rows.getvalue(), header.delimiter):
+        with suppress(pa.ArrowException):
+            table = _parse(text, header, wanted)
+            return {role: Column(table[str(at)], unit) for role, (at, unit) in chosen.items()}
+    raise BadInput(
+        f"{path} is truncated or damaged: not every row has its {len(header.headings)} columns."
+    )
+
+
+def _ever_tidier(text: bytes, delimiter: str) -> Iterator[bytes]:
+    """Looking for empty rows takes longer than parsing, so it waits until parsing has failed."""
+    if delimiter == " ":
+        text = text.replace(b"\t", b" ").replace(b"\r", b"\n")
+        while b"  " in text:
+            text = text.replace(b"  ", b" ")
+        text = text.replace(b"\n ", b"\n").replace(b" \n", b"\n").lstrip()
+    yield text
+    yield _EMPTY_ROW.sub(b"", text)
+
+
+def _parse(text: bytes, header: _Header, wanted: list[str]) -> Any:
+    import pyarrow as pa
+    from pyarrow import csv as arrow_csv
+
+    return arrow_csv.read_csv(
+        pa.py_buffer(text.rstrip(b" \r\n") + b"\n"),
+        arrow_csv.ReadOptions(column_names=list(map(str, range(len(header.headings))))),
+        arrow_csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True),
+        arrow_csv.ConvertOptions(
+            include_columns=wanted,
+            column_types=dict.fromkeys(wanted, pa.dictionary(pa.int32(), pa.binary())),
+        ),
+    )
