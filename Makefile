@@ -3,7 +3,7 @@ PYTEST := $(BIN)/python -m pytest
 # The two newest releases, and one more than a year older.
 TORCH_RELEASES := 2.16.0 2.15.0 2.6.0
 
-.PHONY: demo test lint test-long test-torch gpu-check bench lab docs setup
+.PHONY: demo test lint chaos test-long test-torch gpu-check bench lab docs setup
 .PHONY: test-cluster demo-cluster stop-cluster setup-cluster
 
 demo: ## Show a slowed job being diagnosed on this machine
@@ -23,6 +23,11 @@ lint: setup
 
 test-long: setup ## The suites that are too slow for CI; they need an idle machine
 	$(PYTEST) -m 'long and not real_cluster'
+
+chaos: setup ## The promises under faults, then a soak of MINUTES (60); it needs root
+	$(PYTEST) -m long -s tests/live/test_never_harming_the_job.py tests/live/test_process_churn.py
+	$(PYTEST) -m long tests/controller tests/cluster tests/chaos
+	GRPC_VERBOSITY=NONE PYTHONPATH=tests $(BIN)/python -m chaos --minutes $(or $(MINUTES),60)
 
 test-torch: setup ## The PyTorch tests on other releases, each a download of several GB
 	set -e; for release in $(TORCH_RELEASES); do \

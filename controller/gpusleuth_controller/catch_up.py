@@ -63,9 +63,9 @@ class CatchUp:
 def _in_order(held: list[Timed]) -> list[Timed]:
     """By time, but never against an agent's own numbers: diagnosis drops what seems overtaken."""
     due: dict[tuple[str, str], float] = {}
-    ordered = []
+    numbered, ordered = sorted(held, key=lambda each: (each.batch.sequence, each.due)), []
     # Backwards, because time in transit can make a batch seem later than it was, never earlier.
-    for at, batch in sorted(held, key=lambda each: (each.batch.sequence, each.due), reverse=True):
+    for at, batch in reversed(numbered):
         agent = batch.node, batch.agent_run
         due[agent] = min(at, due.get(agent, at))
         ordered.append(Timed(due[agent], batch))

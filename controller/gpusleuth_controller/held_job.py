@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _TICKED_SECONDS = 5.0
 PATIENCE_SECONDS = 300.0
 _UNCOVERED_SECONDS = 10.0
+_CLOCK_STEP_SECONDS = 5.0
 
 
 @dataclass
@@ -53,9 +54,7 @@ class HeldJob:
                     "Learning %s anew: its snapshot is unreadable (%s).", self._label, error
                 )
         self._diagnosed_until = self.cursor
-        # On Redis's clock: the latest time that diagnosis was told, and the latest that it was not.
-        self._clock = self._withheld_until = 0.0
-        self._catch_up = CatchUp(time_of(self.cursor))
+        self._set_clocks(time_of(self.cursor))
         self._excerpts, self._tally = Excerpts(keep), tally or Tally()
         self._unsaved: dict[str, bytes] = {}
         self._has_failed = self._has_skipped = self._is_unheard = False
@@ -65,6 +64,11 @@ class HeldJob:
         # For the reporters' threads. None until it says more than the snapshot did.
         self.progress: Progress | None = None
         self.view = JobView()
+
+    def _set_clocks(self, now: float) -> None:
+        # Redis's times: of the last batch, the latest told to diagnosis, and the latest withheld.
+        self._arrived_at = self._clock = self._withheld_until = now
+        self._catch_up = CatchUp(now)
 
     @property
     def has_news(self) -> bool:
@@ -88,6 +92,11 @@ class HeldJob:
             self._note_position()
 
     def _take(self, entry: Entry) -> None:
+        if entry.arrived_at < self._arrived_at - _CLOCK_STEP_SECONDS:
+            log.warning("Learning %s anew: Redis's clock has been set back.", self._label)
+            self.finish(self._clock)
+            self._set_clocks(entry.arrived_at)
+        self._arrived_at = entry.arrived_at
         batch = FeatureBatch.FromString(entry.data)
         self._tally.batches += 1
         if skipped := weed(batch):
@@ -112,7 +121,7 @@ class HeldJob:
         """For a job that has been silent until `now`."""
         self._feed_timed(self._catch_up.release(now))
         self._note_position()
-        silence = now - time_of(self.cursor)
+        silence = now - self._arrived_at
         self._is_unheard = silence > _UNCOVERED_SECONDS
         if self._catch_up.is_holding:
             return
@@ -123,8 +132,8 @@ class HeldJob:
 
     def _pass_withheld_time(self, until: float) -> None:
         """In steps, as it would have passed: ranks are forgotten before their findings close."""
-        start = max(self._clock, time_of(self._diagnosed_until))
-        seconds = min(self._withheld_until - start, until - start, PATIENCE_SECONDS)
+        start = self._clock
+        seconds = min(min(self._withheld_until, until) - start, PATIENCE_SECONDS)
         for step in range(1, int(seconds / _TICKED_SECONDS) + 1):
             self._tick_at(start + step * _TICKED_SECONDS)
 

@@ -56,7 +56,9 @@ _MIRROR_LAG_SECONDS = 2.0
 _COMPLAINT_SECONDS = 60.0
 
 _APPEND = """
-local id = redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[2], '*', 'batch', ARGV[1])
+local now = redis.call('TIME')
+now = string.format('%d', now[1] * 1000 + now[2] / 1000)
+local id = redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[2], '*', 'batch', ARGV[1], 'at', now)
 local oldest = tonumber(string.match(id, '^%d+')) - tonumber(ARGV[3])
 redis.call('XTRIM', KEYS[1], 'MINID', string.format('%d', oldest))
 redis.call('EXPIRE', KEYS[1], ARGV[4])

@@ -23,7 +23,7 @@ class JobKeys(NamedTuple):
     """In the order in which the scripts take them."""
 
     lease: str  # The token of the worker that holds the job.
-    batches: str  # A stream. An entry's id is the time of its arrival, by Redis's clock.
+    batches: str  # A stream. Each entry has a batch and the time of its arrival, by Redis's clock.
     state: str  # A hash: the snapshot, its last batch, its Active findings, the number of ranks.
     outbox: str  # A hash: findings that the API server has yet to take, by name.
 

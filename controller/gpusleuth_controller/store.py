@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import redis
@@ -22,10 +22,16 @@ def time_of(entry_id: bytes) -> float:
 class Entry(NamedTuple):
     id: bytes
     data: bytes
+    # The same as in the id, unless Redis's clock has been set back: ids never fall.
+    stamp_ms: int = 0
+
+    @classmethod
+    def of(cls, entry_id: bytes, fields: Mapping[bytes, bytes]) -> Self:
+        return cls(entry_id, fields.get(b"batch", b""), int(fields.get(b"at", 0)))
 
     @property
     def arrived_at(self) -> float:
-        return time_of(self.id)
+        return self.stamp_ms / 1000 or time_of(self.id)
 
 
 class Store:
@@ -62,8 +68,7 @@ class Store:
         share = max(_ENTRIES_PER_READ // len(cursors), _LEAST_SHARE)
         streams = self.redis.xread(cursors, share, round(seconds * 1000))
         return {
-            key.decode(): [Entry(entry_id, fields[b"batch"]) for entry_id, fields in entries]
-            for key, entries in streams or ()
+            key.decode(): [Entry.of(*entry) for entry in entries] for key, entries in streams or ()
         }
 
     def read_on(self, key: str, entries: list[Entry]) -> list[Entry]:
@@ -71,7 +76,7 @@ class Store:
         if len(entries) < _LEAST_SHARE:
             return []
         more = self.redis.xrange(key, b"(" + entries[-1].id, count=_ENTRIES_PER_READ)
-        return [Entry(entry_id, fields[b"batch"]) for entry_id, fields in more]
+        return [Entry.of(*entry) for entry in more]
 
     def request_kernels(self, job: JobId, pids: Mapping[str, list[int]], seconds: float) -> None:
         """Unfenced: at worst, a worker that has lost the job asks for a window too many."""

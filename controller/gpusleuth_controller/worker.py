@@ -215,6 +215,9 @@ class Worker:
             else:
                 self._free_since, self._given_up = {}, set()
                 self._shed_jobs(loads)
+            # At once: with the old figure, another replica would send more jobs this way.
+            if self._load() != loads.own:
+                self._membership.exchange(self._load())
 
     def _take_jobs(self, loads: Loads, ranks: dict[JobId, int]) -> None:
         now = time.monotonic()

@@ -7,6 +7,7 @@ from gpusleuth_controller.keys import JOBS, JobKeys
 from gpusleuth_controller.store import Store
 from gpusleuth_core.batches import Ack, Rank
 from gpusleuth_core.features_pb2_grpc import IngestStub
+from gpusleuth_core.rates import TokenBucket
 from gpusleuth_core.transport import BATCH_BYTES_LIMIT, PUSH_METHOD
 from support.servers import free_port
 from support.services import empty_batch, running_ingest, stored_sequences
@@ -46,6 +47,7 @@ def test_a_bad_batch_is_refused_with_the_cause_and_the_stream_goes_on(channel, r
         "up to 512": {"node": "n" * 513},
         "namespace": {"job": JOB._replace(namespace="../kube-system")},
         "end after": {"start_ns": 1},
+        "within an hour": {"start_ns": -(2**63), "end_ns": 2**63 - 1},
     }
     batches = [empty_batch(sequence, **fields) for sequence, fields in enumerate(bad.values(), 1)]
     *refusals, last = push(channel, *batches, empty_batch(100))
@@ -86,3 +88,26 @@ def test_a_jobs_keys_are_versioned_and_share_a_cluster_slot_whatever_its_name():
     keys = JobKeys.of(JOB._replace(name="{}}{"))
     assert all(key.startswith("gpusleuth:v1:") for key in keys)
     assert len({key_slot(key.encode()) for key in keys}) == 1
+
+
+def test_a_message_far_over_the_limit_fails_its_stream_however_well_it_packs(channel):
+    huge = empty_batch(1, node="n" * 3 * BATCH_BYTES_LIMIT)
+    with pytest.raises(grpc.RpcError) as failure:
+        list(IngestStub(channel).Push(iter([huge]), compression=grpc.Compression.Gzip))
+    assert failure.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert push(channel, empty_batch(2)) == [Ack(sequence=2)]
+
+
+def test_a_job_past_the_limit_is_refused_and_the_others_go_on(channel, monkeypatch):
+    monkeypatch.setattr(ingest, "JOBS_LIMIT", 1)
+    push(channel, empty_batch(1))
+    refused, taken = push(channel, empty_batch(2, JOB._replace(name="other")), empty_batch(3))
+    assert ("limit of 1 jobs" in refused.refusal, taken) == (True, Ack(sequence=3))
+
+
+def test_a_rate_allows_its_burst_and_then_its_pace():
+    now = [0.0]
+    bucket = TokenBucket(per_second=10, burst=3, clock=lambda: now[0])
+    assert [bucket.spend() for _ in range(5)] == [0, 0, 0, 0.1, 0.2]
+    now[0] += 3600
+    assert [bucket.spend(3), bucket.spend(20)] == [0, 2]

@@ -1,19 +1,24 @@
 """From an outbox in a real Redis to a real API server."""
 
+import threading
 import uuid
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
+import kubernetes
 import msgspec
 import pytest
 
-from gpusleuth_controller import anomalies, orphans, progress
+from gpusleuth_controller import anomalies, orphans, progress, shared_nodes
 from gpusleuth_controller.held_job import HeldJob
 from gpusleuth_controller.keys import JOBS, encode_job
 from gpusleuth_controller.leases import START, Lease, LeaseLost
 from gpusleuth_controller.publisher import Publisher
 from gpusleuth_controller.store import Store
-from gpusleuth_core.findings import Cause, Culprit, Phase
-from gpusleuth_core.kube.client import ANOMALIES, MONITORED_JOBS, ApiError
+from gpusleuth_core.findings import Cause, Culprit, Evidence, Phase
+from gpusleuth_core.kube.client import ANOMALIES, MONITORED_JOBS, ApiError, Client
 from gpusleuth_core.kube.monitored_jobs import Mirror, MonitoredJob, Progress
+from gpusleuth_core.signals import host
 from support.pods import pod
 from support.services import full_finding, running
 from support.simulated_job import JOB
@@ -21,13 +26,14 @@ from support.waiting import eventually
 
 
 class Outbox:
-    def __init__(self, publisher, redis_client, namespace):
-        self._publisher, self.job = publisher, JOB._replace(namespace=namespace)
+    def __init__(self, publisher, redis_client, namespace, name=JOB.name):
+        self._publisher, self.job = publisher, JOB._replace(namespace=namespace, name=name)
+        self._culprit = Culprit(3, f"{name}-worker-2", f"node-of-{namespace}")
         self.lease = Lease.take(redis_client, self.job, 300)
         redis_client.sadd(JOBS, encode_job(self.job))
 
     def put(self, **changes):
-        finding = full_finding(self.job, **changes)
+        finding = full_finding(self.job, **{"culprit": self._culprit, **changes})
         active = [finding.name] if finding.status.phase is Phase.ACTIVE else []
         self.lease.save(b"", START, active, {finding.name: msgspec.json.encode(finding.resource())})
         self._publisher.announce(self.lease)
@@ -179,4 +185,143 @@ def test_coverage_follows_the_worker_and_is_withdrawn_once_redis_has_forgotten_t
         assert namespace.jobs()[0]["status"]["model"] == "Ready"
         redis_server.client.flushall()
         progress.report(cluster.client, mirror, store, [])
-    assert namespace.jobs()[0]["status"] == {"ranksSeen": 0, "ranks": "0/?", "model": "Waiting"}
+    status = namespace.jobs()[0]["status"]
+    assert (status["ranksSeen"], status["ranks"], status["model"]) == (0, "0/?", "Waiting")
+    assert "ranksExpected" not in status
+
+
+def remarks(namespace):
+    return [each["status"]["summary"].partition(". ")[2] for each in namespace.anomalies()]
+
+
+ONE, TWO = (
+    f"{n} suffered from the same node at the same time." for n in ("1 other job", "2 other jobs")
+)
+
+
+def test_jobs_that_suffer_from_one_node_are_told_how_many_but_not_who(
+    cluster, redis_server, namespace, outbox
+):
+    tenant, culprit = cluster.new_namespace(), Culprit(node=f"n{uuid.uuid4()}")
+    replica = Publisher(cluster.client)
+    second, third = (Outbox(replica, redis_server.client, tenant.name, n) for n in ("bert", "t5"))
+    outbox.publish(culprit=culprit)
+    assert remarks(namespace) == [""]
+    with running(replica.run):
+        second.publish(name="bert-1", culprit=culprit, cause=Cause.DISK_IO)
+        second.publish(name="bert-2", culprit=culprit, cause=Cause.GPU_FAULT)
+        assert (remarks(namespace), remarks(tenant)) == ([ONE], [ONE, ONE])
+        third.publish(name="t5-1", culprit=culprit)
+        third.publish(name="t5-1", culprit=culprit, phase=Phase.RESOLVED)
+        second.publish(name="bert-1", culprit=culprit, cause=Cause.PYTHON_GC)
+    outbox.publish(culprit=culprit, confidence=50)
+    outbox.publish(culprit=culprit, phase=Phase.RESOLVED)
+    assert (remarks(namespace), remarks(tenant)) == ([TWO], ["", TWO, TWO])
+    [anomaly] = namespace.anomalies()
+    assert anomaly["metadata"]["annotations"] == {shared_nodes.OTHER_JOBS: "2"}
+    assert not any(word in str([anomaly, namespace.events()]) for word in (tenant.name, "bert"))
+
+
+def test_what_a_job_brings_on_itself_is_not_counted_against_its_node(
+    redis_server, publisher, namespace
+):
+    def reclaim(signal):
+        evidence = [Evidence(signal=signal.name, observed=0.5, unit="share")]
+        return {"cause": Cause.MEMORY_PRESSURE, "evidence": evidence}
+
+    for name, changes in {
+        "a": {},
+        "b": {"cause": Cause.CPU_THROTTLED},
+        "c": reclaim(host.CGROUP_RECLAIM),
+        "d": {"phase": Phase.RESOLVED},
+        "e": {"culprit": Culprit(node="elsewhere")},
+        "f": reclaim(host.DIRECT_RECLAIM),
+    }.items():
+        Outbox(publisher, redis_server.client, namespace.name, name).publish(name=name, **changes)
+    assert remarks(namespace) == [ONE, "", "", "", "", ONE]
+
+
+class Recording:
+    """The real API server, and a note of each finding that is written to it."""
+
+    def __init__(self, client):
+        self._client, self.written = client, []
+
+    def __getattr__(self, name):
+        return getattr(self._client, name)
+
+    def request(self, method, path, body=None):
+        if "/gpuanomalies" in path:
+            self.written.append(body["metadata"]["name"])
+        return self._client.request(method, path, body)
+
+
+def test_in_a_storm_each_write_is_paid_for_jobs_take_turns_and_news_goes_first(
+    cluster, redis_server, namespace
+):
+    client, paid = Recording(cluster.client), []
+    publisher = Publisher(client, SimpleNamespace(spend=lambda: paid.append(1) or 0))
+    old, noisy, quiet = (
+        Outbox(publisher, redis_server.client, namespace.name, name) for name in "abc"
+    )
+    with running(publisher.run):
+        old.publish(name="old", cause=Cause.PYTHON_GC)
+    for confidence in range(50):
+        old.put(name="old", cause=Cause.PYTHON_GC, confidence=confidence)
+    for number in range(4):
+        noisy.put(name=f"noisy-{number}", cause=Cause.PYTHON_GC)
+    quiet.put(name="quiet", cause=Cause.PYTHON_GC)
+    with running(publisher.run):
+        old.wait_empty()
+    assert (client.written.index("quiet") <= 2, client.written[6:]) == (True, ["old"])
+    assert len(paid) == 7
+    assert cluster.client.find(ANOMALIES.path(namespace.name, "old"))["status"]["confidence"] == 49
+
+
+class Overloaded(BaseHTTPRequestHandler):
+    """Answers as the API server's flow control does."""
+
+    def do_GET(self):
+        self.send_response(429)
+        self.send_header("Retry-After", "17")
+        self.end_headers()
+        self.wfile.write(b"Too many requests, please try again later.\n")
+
+
+def test_a_429_is_waited_out_for_as_long_as_it_asks(cluster, redis_server, namespace):
+    client, pauses = Recording(cluster.client), []
+    outbox = Outbox(publisher := Publisher(client), redis_server.client, namespace.name)
+    outbox.put()
+
+    def wait(seconds):
+        pauses.append(seconds)
+        if seconds:
+            vars(client).pop("find", None)
+        return not outbox.lease.unpublished()
+
+    with HTTPServer(("127.0.0.1", 0), Overloaded) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        configuration = kubernetes.client.Configuration()
+        configuration.host, configuration.proxy = f"http://127.0.0.1:{server.server_port}", None
+        client.find = Client(configuration).find
+        publisher.run(SimpleNamespace(wait=wait))
+    assert (pauses[:2], phases(namespace)) == ([0, 17], ["Active"])
+
+
+def test_jobs_are_listed_again_when_their_watch_has_expired(cluster, namespace):
+    client, codes = Recording(cluster.client), []
+    job = MonitoredJob("late", JOB._replace(namespace=namespace.name), pods=())
+
+    def watch_from_long_ago(path, query, seconds):
+        del client.watch
+        cluster.client.request("POST", MONITORED_JOBS.path(namespace.name), job.resource())
+        try:
+            yield from cluster.client.watch(path, {**query, "resourceVersion": "1"}, seconds)
+        except ApiError as error:
+            codes.append(error.code)
+            raise
+
+    client.watch = watch_from_long_ago
+    with Mirror(client, keep=lambda job: job) as mirror:
+        eventually(lambda: job.job in mirror.jobs, "the job")
+    assert codes == [410]

@@ -1,5 +1,6 @@
 """Workers with a real Redis and the real diagnosis, on a simulated job's batches."""
 
+import threading
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -7,10 +8,12 @@ import msgspec
 import pytest
 
 from gpusleuth_controller.connections import connect
+from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.keys import JOBS, JobKeys, encode_job
 from gpusleuth_controller.store import Store
 from gpusleuth_controller.worker import Pace, Worker
-from gpusleuth_core.kube.monitored_jobs import Progress
+from gpusleuth_core.findings import Cause
+from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Progress
 from support.services import running
 from support.simulated_job import JOB, START, SimulatedJob
 from support.waiting import eventually
@@ -63,8 +66,12 @@ def client(redis_server):
 
 
 @contextmanager
-def working(client, is_monitored=lambda job: True, announce=lambda lease: None, **pace):
-    worker = Worker(Store(client), is_monitored, announce, replace(QUICK, **pace))
+def working(
+    client, is_monitored=lambda job: True, announce=lambda lease: None, settings={}.get, **pace
+):
+    worker = Worker(
+        Store(client), is_monitored, announce, replace(QUICK, **pace), settings=settings
+    )
     with running(worker.run):
         yield worker
 
@@ -182,3 +189,90 @@ def test_a_corrupt_batch_stops_neither_its_job_nor_another(client, caplog):
             job.wait_saved()
     assert [job.outbox() for job in jobs] == [ACTIVE, ACTIVE]
     assert caplog.text.count("skipped an input") == 1
+
+
+def named(client, count):
+    return [StreamedJob(client, job=JOB._replace(name=f"job-{n}")) for n in range(count)]
+
+
+def names(worker):
+    return {held.lease.job.name for held in worker.held()}
+
+
+def test_a_new_replica_takes_over_calm_jobs_and_gives_them_back_when_it_stops(client):
+    ill, *calm = jobs = named(client, 4)
+    ill.fall_ill()
+    for job in calm:
+        job.stream(1)
+    with working(client, stay=0) as first:
+        for job in jobs:
+            job.wait_saved()
+        eventually(lambda: [held.ranks for held in first.held()] == [4] * 4, "the jobs' sizes")
+        with working(client, stay=0) as second:
+            eventually(lambda: (len(names(first)), len(names(second))) == (2, 2), "even loads")
+            assert len(names(first) | names(second)) == 4
+            assert ill.job.name in names(first)
+        eventually(lambda: len(names(first)) == 4, "the jobs to return")
+    assert ill.outbox() == ACTIVE
+
+
+def test_a_job_whose_diagnosis_takes_long_holds_up_no_other_and_keeps_its_lease(
+    client, monkeypatch
+):
+    (slow, other), begun, may_end = named(client, 2), threading.Event(), threading.Event()
+    feed = Diagnoser.feed
+
+    def slow_feed(diagnoser, batch, now):
+        if batch.job.name == slow.job.name:
+            begun.set()
+            may_end.wait(120)
+        return feed(diagnoser, batch, now)
+
+    monkeypatch.setattr(Diagnoser, "feed", slow_feed)
+    slow.stream(1)
+    with working(client):
+        try:
+            assert begun.wait(60)
+            client.pexpire(slow.keys.lease, 100_000)
+            other.fall_ill()
+            eventually(lambda: other.outbox() == ACTIVE, "the other job's finding")
+            eventually(lambda: client.pttl(slow.keys.lease) > 100_000, "a renewal")
+        finally:
+            may_end.set()
+        slow.wait_saved()
+
+
+def test_a_full_redis_is_drained_by_a_worker_that_starts_afterwards(client):
+    job = StreamedJob(client)
+    job.fall_ill()
+    client.sadd(JOBS, b"not a job")
+    client.config_set("maxmemory", 1)
+    with working(client):
+        job.wait_saved()
+    assert (job.outbox(), client.xlen(job.keys.batches)) == (ACTIVE, 1)
+
+
+def test_a_jobs_own_settings_apply_and_follow_its_resource(client):
+    job = StreamedJob(client)
+    settings = {JOB: MonitoredJob("llama", JOB, (), muted_causes=(Cause.CPU_INTERFERENCE,))}
+    job.fall_ill()
+    with working(client, settings=settings.get) as worker:
+        job.wait_saved()
+        assert job.outbox() == []
+        settings[JOB] = MonitoredJob("llama", JOB, ())
+        job.stream(3)
+        eventually(lambda: job.outbox() == ACTIVE, "the finding")
+        paces = eventually(lambda: worker.held()[0].view.paces, "the ranks' paces")
+    assert sorted(row.rank for row in paces.ranks) == [0, 1, 2, 3]
+
+
+@pytest.mark.long
+def test_what_a_job_takes_of_redis_stops_growing(client):
+    job, sizes = StreamedJob(client), []
+    with working(client):
+        for _ in range(6):
+            job.stream(300)
+            job.wait_saved()
+            sizes.append(sum(client.memory_usage(key, samples=0) or 0 for key in job.keys))
+    assert max(sizes) < 100_000
+    assert max(sizes[3:]) < 1.2 * max(sizes[:3])

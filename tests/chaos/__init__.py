@@ -1,0 +1,1 @@
+"""The services under faults: real servers and processes, fed through real uplinks."""

@@ -1,0 +1,81 @@
+"""What can befall the services. Each fault lasts for its `with` block."""
+
+import signal
+from contextlib import contextmanager
+
+
+@contextmanager
+def killed(server):
+    server.kill()
+    yield
+    server.start()
+
+
+@contextmanager
+def frozen(server):
+    """To its peers this is a cut cable: connections stay open, and nothing comes back."""
+    server.process.send_signal(signal.SIGSTOP)
+    yield
+    server.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def stopped(server):
+    assert server.terminate() == 0
+    with killed(server):
+        yield
+
+
+@contextmanager
+def controller_is(how, rig, controller):
+    """New connections avoid it, as they do behind a Service."""
+    for node in rig.nodes:
+        node.relay.ports.remove(controller.port)
+    with how(controller.server):
+        yield
+    for node in rig.nodes:
+        node.relay.ports.append(controller.port)
+
+
+@contextmanager
+def cut_off(*nodes):
+    for node in nodes:
+        node.relay.cut()
+    yield
+    for node in nodes:
+        node.relay.mend()
+
+
+@contextmanager
+def agent_restarted(node):
+    node.stop()
+    node.start()
+    yield
+
+
+@contextmanager
+def redis_full(server):
+    server.client.config_set("maxmemory", 1)
+    yield
+    server.client.config_set("maxmemory", 0)
+
+
+def every_fault(rig, controller, node):
+    """By name. `controller` and `node` pick the victim when the fault begins."""
+    return {
+        "controller killed": lambda: controller_is(killed, rig, controller()),
+        "controller frozen": lambda: controller_is(frozen, rig, controller()),
+        "controller stopped": lambda: controller_is(stopped, rig, controller()),
+        "Redis killed": lambda: killed(rig.redis),
+        "Redis frozen": lambda: frozen(rig.redis),
+        "Redis full": lambda: redis_full(rig.redis),
+        "API server killed": lambda: killed(rig.cluster.api_server),
+        "API server frozen": lambda: frozen(rig.cluster.api_server),
+        "operator killed": lambda: killed(rig.operator),
+        "every agent cut off": lambda: cut_off(*rig.nodes),
+        "one agent cut off": lambda: cut_off(node()),
+        "one agent restarted": lambda: agent_restarted(node()),
+    }
+
+
+NAMES = list(every_fault(None, None, None))

@@ -1,0 +1,31 @@
+"""The soak's accounting must be able to fail."""
+
+from chaos.scripts import compare
+from gpusleuth_core.findings import Cause, timestamp
+from support.services import full_finding
+
+
+def status(start, end, **changes):
+    times = {"started_at": timestamp(start), "resolved_at": end and timestamp(end)}
+    return full_finding(**times, **changes).status
+
+
+def test_each_way_of_going_wrong_is_counted():
+    expected = [status(start, start + 10) for start in (100, 200, 300, 400)]
+    published = [
+        status(1101, 1112),
+        status(1200, 1204),
+        status(1206, 1210),
+        status(1300, 1310, cause=Cause.UNKNOWN),
+        status(1500, 1510),
+        status(1600, None),
+    ]
+    assert compare(expected, 1000, published) == {
+        "expected": 4,
+        "right": 2,
+        "duplicated": 1,
+        "another cause or rank": 1,
+        "lost": 1,
+        "false": 1,
+        "left Active": 1,
+    }

@@ -1,0 +1,171 @@
+"""Outages, duplicates and clocks between agents and a held job, on a virtual clock."""
+
+import itertools
+from collections import defaultdict
+
+import msgspec
+import pytest
+
+from gpusleuth_controller.held_job import PATIENCE_SECONDS, HeldJob
+from gpusleuth_controller.leases import Lease
+from gpusleuth_controller.store import Entry
+from gpusleuth_core.findings import Finding
+from gpusleuth_core.kube.monitored_jobs import Progress
+from support.servers import RedisServer
+from support.simulated_job import JOB, WINDOW, SimulatedJob
+
+NODES = ("node-0", "node-1")
+ONE_INCIDENT = [("Resolved", "Slowdown", "CPUInterference", 1)]
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server.client
+
+
+class Scene:
+    """A job on two nodes, whose uplinks keep their batches while they are cut off."""
+
+    def __init__(self, client):
+        client.flushall()
+        self.job = SimulatedJob(ranks=2, per_node=1, step=0.25)
+        self.held = HeldJob(Lease.take(client, JOB, 300), taken_at=0)
+        self.redis_clock_error = 0.0
+        self.sent, self._backlogs = [], defaultdict(list)
+        self._numbers, self._last_ms = itertools.count(1), 0
+        self.run(20)
+
+    def run(self, seconds, cut_off=(), dead=()):
+        for _ in range(round(seconds / WINDOW)):
+            for batch, at in self.job.arrivals(WINDOW):
+                if batch.node not in dead:
+                    self._backlogs[batch.node].append((batch, at))
+            reachable = [node for node in NODES if node not in (*cut_off, *dead)]
+            for node in reachable:
+                for batch, made_at in self._backlogs.pop(node):
+                    self.deliver(batch, made_at)
+            if not reachable:
+                self.held.tick(self.job.now + self.redis_clock_error)
+
+    def deliver(self, batch, made_at):
+        now = self.job.now + 0.01
+        batch.waited_ms = round((now - made_at) * 1000)
+        # A stream's ids never go back, whatever Redis's clock does.
+        stamp = round((now + self.redis_clock_error) * 1000)
+        self._last_ms = max(self._last_ms, stamp)
+        entry_id = f"{self._last_ms}-{next(self._numbers)}".encode()
+        self.held.feed([Entry(entry_id, batch.SerializeToString(), stamp)])
+        self.sent.append((batch, made_at))
+
+    def fall_ill(self):
+        self.job.ranks[1].neighbour = 0.5
+
+    def recover(self):
+        self.job.ranks[1].heal()
+        self.run(20)
+
+    def findings(self):
+        self.held.save()
+        resources = map(msgspec.json.decode, self.held.lease.unpublished().values())
+        return sorted(map(Finding.of, resources), key=lambda finding: finding.status.started_at)
+
+    def story(self):
+        statuses = (finding.status for finding in self.findings())
+        return [(s.phase, s.symptom, s.cause, s.culprit.rank) for s in statuses]
+
+
+@pytest.fixture
+def scene(client, caplog):
+    yield Scene(client)
+    assert [r.message for r in caplog.get_records("call") if r.levelname == "ERROR"] == []
+
+
+def test_an_incident_inside_an_outage_is_found_as_if_there_had_been_none(client):
+    def findings(cut_off, last_to_return):
+        scene = Scene(client)
+        scene.run(20, cut_off)
+        scene.fall_ill()
+        scene.run(15, cut_off)
+        scene.job.ranks[1].heal()
+        scene.run(15, cut_off)
+        scene.run(8, last_to_return)
+        scene.run(25)
+        assert scene.story() == ONE_INCIDENT
+        return [(finding.name, finding.status) for finding in scene.findings()]
+
+    assert findings(NODES, ["node-1"]) == findings((), ())
+
+
+@pytest.mark.parametrize("cut_off", [NODES, ["node-0"], ["node-1"]], ids="+".join)
+def test_an_outage_inside_an_incident_leaves_one_finding(scene, cut_off):
+    scene.fall_ill()
+    scene.run(8)
+    scene.run(60, cut_off)
+    assert [phase for phase, *_ in scene.story()] == ["Active"]
+    scene.run(20)
+    scene.recover()
+    assert scene.story() == ONE_INCIDENT
+
+
+@pytest.mark.parametrize("how", ["cut_off", "dead"])
+@pytest.mark.parametrize("nodes", [NODES, ["node-1"]], ids="+".join)
+def test_a_lost_agent_is_lost_coverage_and_no_finding(scene, nodes, how):
+    scene.run(40, **{how: nodes})
+    scene.held.update_progress()
+    assert scene.held.progress.ranks_seen == 2 - len(nodes)
+    scene.run(20)
+    scene.held.update_progress()
+    assert (scene.story(), scene.held.progress) == ([], Progress.of(2, 2, model_ready=True))
+
+
+def test_one_late_node_does_not_hold_up_the_others(scene):
+    scene.run(10, cut_off=["node-0"])
+    scene.fall_ill()
+    scene.run(6)
+    assert [phase for phase, *_ in scene.story()] == ["Active"]
+
+
+def test_a_finding_ends_with_a_note_when_no_backlog_comes(scene):
+    scene.fall_ill()
+    scene.run(8)
+    scene.held.tick(scene.job.now + PATIENCE_SECONDS - 1)
+    assert [phase for phase, *_ in scene.story()] == ["Active"]
+    scene.held.tick(scene.job.now + PATIENCE_SECONDS + 1)
+    assert scene.story() == ONE_INCIDENT
+    assert "stopped reporting" in scene.findings()[0].status.summary
+
+
+def test_batches_that_are_held_back_are_there_for_a_successor(scene):
+    scene.held.save()
+    saved = scene.held.lease.load().cursor
+    scene.run(10, cut_off=NODES)
+    scene.run(2, cut_off=["node-1"])
+    scene.held.save()
+    assert scene.held.lease.load().cursor == saved != scene.held.cursor
+
+
+def test_duplicate_and_overtaken_batches_change_nothing(client):
+    def findings(repeats):
+        scene = Scene(client)
+        scene.fall_ill()
+        for _ in range(5):
+            scene.run(2)
+            for batch, made_at in reversed(scene.sent[-repeats:] if repeats else []):
+                scene.deliver(batch, made_at)
+        scene.recover()
+        assert scene.story() == ONE_INCIDENT
+        return scene.findings()
+
+    assert findings(repeats=30) == findings(repeats=0)
+
+
+@pytest.mark.parametrize("error", [200, -200])
+def test_a_jump_of_the_clock_that_stamps_the_batches_blames_nobody_and_blinds_nothing(scene, error):
+    scene.redis_clock_error = error
+    scene.run(30)
+    assert scene.story() == []
+    scene.fall_ill()
+    scene.run(10)
+    scene.recover()
+    assert scene.story() == ONE_INCIDENT

@@ -1,0 +1,141 @@
+"""What the first version sent and stored still opens, and it can read what we send."""
+
+import gzip
+import json
+from base64 import b64decode
+
+import msgspec
+import pytest
+from google.protobuf import descriptor_pool, json_format, message_factory
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
+from gpusleuth_cli.inquiry import Inquiry
+from gpusleuth_controller.held_job import HeldJob
+from gpusleuth_controller.leases import Lease
+from gpusleuth_controller.store import Store
+from gpusleuth_core import features_pb2
+from gpusleuth_core.batches import Ack, Arrival, FeatureBatch
+from gpusleuth_core.errors import BadInput
+from gpusleuth_core.findings import Finding
+from gpusleuth_core.recordings import pack, read_recording
+from gpusleuth_core.vetting import refusal, weed
+from support.paths import ROOT
+from support.services import empty_batch
+from support.simulated_job import SimulatedJob
+
+GOLDEN = ROOT / "tests" / "golden" / "v1"
+OLD_SCHEMA = FileDescriptorProto.FromString((GOLDEN / "features.descriptor").read_bytes())
+
+
+def promises(schema):
+    """Every field, enum value and method, with all that decides its place on the wire."""
+
+    def of(message, path):
+        path = f"{path}.{message.name}"
+        for f in message.field:
+            yield path, f.name, f.number, f.type, f.type_name, f.label, f.proto3_optional
+        for enum in message.enum_type:
+            yield from ((path, enum.name, value.name, value.number) for value in enum.value)
+        for nested in message.nested_type:
+            yield from of(nested, path)
+
+    methods = {(s.name, m.SerializeToString()) for s in schema.service for m in s.method}
+    return methods.union(*(of(message, schema.package) for message in schema.message_type))
+
+
+def test_the_wire_format_has_only_grown():
+    today = FileDescriptorProto.FromString(features_pb2.DESCRIPTOR.serialized_pb)
+    assert len(promises(OLD_SCHEMA)) > 90
+    assert promises(OLD_SCHEMA) - promises(today) == set()
+
+
+@pytest.mark.parametrize(("name", "kind"), [("batch", FeatureBatch), ("ack", Ack)])
+def test_an_old_message_means_what_it_meant(name, kind):
+    message = kind.FromString((GOLDEN / f"{name}.bin").read_bytes())
+    meant = json.loads((GOLDEN / f"{name}.json").read_text())
+    assert json_format.MessageToDict(message, preserving_proto_field_name=True) == meant
+
+
+def test_an_old_agents_batch_is_taken_whole():
+    batch = FeatureBatch.FromString(data := (GOLDEN / "batch.bin").read_bytes())
+    assert (refusal(batch, len(data)), weed(batch)) == ("", 0)
+
+
+def test_an_old_controller_reads_a_batch_of_today():
+    (pool := descriptor_pool.DescriptorPool()).Add(OLD_SCHEMA)
+    kind = message_factory.GetMessageClass(pool.FindMessageTypeByName("gpusleuth.v1.FeatureBatch"))
+    batch, _ = next(SimulatedJob().arrivals(1))
+    batch.waited_ms = 4000
+    old = kind.FromString(batch.SerializeToString())
+    assert (old.version, old.node, len(old.ranks[1].steps)) == (1, "node-0", 4)
+
+
+def test_a_later_agents_fields_and_signals_cost_nothing_else():
+    batch, _ = next(SimulatedJob().arrivals(1))
+    known = batch.SerializeToString()
+    batch.shared.readings.add(signal="signal_of_the_future", value=1)
+    field_1000 = b"\xc0\x3e\x01"
+    later = FeatureBatch.FromString(batch.SerializeToString() + field_1000)
+    assert (refusal(later, 0), weed(later)) == ("", 1)
+    later.DiscardUnknownFields()
+    assert later.ranks == FeatureBatch.FromString(known).ranks
+
+
+def load_old_redis(client):
+    for key, content in json.loads(
+        gzip.decompress((GOLDEN / "redis.json.gz").read_bytes())
+    ).items():
+        for member in content.get("set", ()):
+            client.sadd(key, b64decode(member))
+        for field, value in content.get("hash", {}).items():
+            client.hset(key, field, b64decode(value))
+        for entry, fields in content.get("stream", {}).items():
+            client.xadd(key, {field: b64decode(value) for field, value in fields.items()}, entry)
+
+
+def test_old_state_in_redis_resumes_with_its_models_and_open_findings(redis_server, caplog):
+    load_old_redis(redis_server.client)
+    store, stories = Store(redis_server.client), {}
+
+    def outbox(lease):
+        [finding] = (Finding.of(msgspec.json.decode(d)) for d in lease.unpublished().values())
+        return finding
+
+    assert len(store.tracked_findings()) == 4
+    for job in store.jobs():
+        held = HeldJob(lease := Lease.take(store.redis, job, 300), taken_at=0)
+        before = outbox(lease)
+        assert (before.status.phase, held.is_calm) == ("Active", False)
+        held.feed(store.read({lease.keys.batches: held.cursor}, 1)[lease.keys.batches])
+        held.update_progress()
+        held.save()
+        after = outbox(lease)
+        assert (after.name, after.status.culprit) == (before.name, before.status.culprit)
+        stories[job.name] = after.status.cause, after.status.phase, held.progress.model
+    assert caplog.messages == []
+    assert stories == {
+        "slow": ("CPUInterference", "Resolved", "Ready"),
+        "hung": ("RankStalled", "Resolved", "Ready"),
+        "blocked": ("KernelBlocked", "Resolved", "Ready"),
+        "broken": ("GPUFault", "Active", "Ready"),
+    }
+
+
+def test_an_old_recording_gives_its_finding(caplog):
+    with Inquiry() as inquiry:
+        for arrival in read_recording(GOLDEN / "job.rec"):
+            inquiry.receive(arrival)
+    [status] = [finding.status for finding in inquiry.findings.values()]
+    assert (status.cause, status.culprit.rank, status.phase) == ("CPUInterference", 1, "Resolved")
+    assert caplog.messages == []
+
+
+def test_a_recording_of_today_is_framed_as_the_old_one_is():
+    old = gzip.decompress((GOLDEN / "job.rec").read_bytes())
+    assert gzip.decompress(pack(read_recording(GOLDEN / "job.rec"))) == old
+
+
+def test_a_recording_with_later_batches_is_refused(tmp_path):
+    (tmp_path / "later").write_bytes(pack([Arrival(at=1, batch=empty_batch(1, version=2))]))
+    with pytest.raises(BadInput, match="later gpusleuth; upgrade"):
+        list(read_recording(tmp_path / "later"))
