@@ -1,26 +1,24 @@
 """Diagnoses profiler traces, and puts the result on the terminal and in the files asked for."""
 
 import gc
-import gzip
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, cast
 
 from rich.console import Console
 from rich.table import Table
 
 from gpusleuth_cli.options import Format
+from gpusleuth_cli.outputs import check_target, writing
+from gpusleuth_cli.progress import showing
 from gpusleuth_cli.rendering import plain, print_findings, print_json
 from gpusleuth_controller.diagnosis.kernels.anomalies import as_finding
 from gpusleuth_controller.diagnosis.kernels.breakdown import Breakdown
-from gpusleuth_controller.diagnosis.kernels.job import Report, diagnose
+from gpusleuth_controller.diagnosis.kernels.job import Report, Source, diagnose
 from gpusleuth_controller.diagnosis.kernels.wording import short, span_of_time
 from gpusleuth_controller.traces import page, perfetto
 from gpusleuth_controller.traces.files import job_name
 from gpusleuth_controller.traces.sources import Sources
 from gpusleuth_core.batches import JobId
-from gpusleuth_core.errors import BadInput
 
 _MOST_ROWS = 16
 
@@ -29,21 +27,24 @@ def report_on_traces(
     paths: list[Path], baseline: Path | None, html: Path | None, marked: Path | None, output: Format
 ) -> None:
     sources, references = Sources(paths), Sources([baseline] if baseline else [])
-    for target in filter(None, (html, marked)):
-        _check_target(target, sources.files + references.files)
+    inputs = sources.files + references.files
+    for target, other in ((html, marked), (marked, html)):
+        if target:
+            check_target(target, [*inputs, other])
     # Millions of records and no cycles: looking for them only takes time.
     gc.disable()
     try:
-        report = diagnose(sources, references)
+        with showing("Reading", len(inputs), "traces") as advance:
+            report = diagnose(_counted(sources, advance), _counted(references, advance))
     finally:
         gc.enable()
     job = JobId("", "Trace", job_name(paths[0]), "")
     findings = [as_finding(problem, job) for problem in report.problems]
     if html:
-        with _writing(html) as file:
+        with writing(html) as file:
             file.write(page.render(job.name, report, findings).encode())
     if marked:
-        with _writing(marked) as file:
+        with writing(marked) as file:
             perfetto.export(file, sources, list(zip(report.problems, findings, strict=True)))
     if output is Format.JSON:
         busy = round(sum(rank.kernel_busy for rank in report.ranks))
@@ -53,20 +54,10 @@ def report_on_traces(
         print_findings(findings)
 
 
-def _check_target(target: Path, inputs: list[Path]) -> None:
-    if not target.parent.is_dir():
-        raise BadInput(f"Cannot write {target}: there is no folder {target.parent}.")
-    if target.exists() and any(path.exists() and path.samefile(target) for path in inputs):
-        raise BadInput(f"Will not write {target}: it is one of the traces.")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[IO[bytes]]:
-    try:
-        with gzip.open(path, "wb", 3) if path.suffix == ".gz" else path.open("wb") as file:
-            yield cast(IO[bytes], file)
-    except OSError as error:
-        raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
+def _counted(sources: Sources, advance: Callable[[float], None]) -> Iterator[Source]:
+    for source in sources:
+        yield source
+        advance(1)
 
 
 def _print_breakdown(report: Report) -> None:

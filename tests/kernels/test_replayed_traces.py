@@ -2,15 +2,13 @@
 
 import random
 
-import msgspec
 import pytest
 
-from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
-from support.cupti import injected_job, trace_lines, write_script
+from support.cupti import COPY, KERNEL, RUNTIME, injected_job, line, trace_lines, write_script
+from support.kernel_steps import statuses_of
 from support.kernel_windows import observe_kernels
 from support.paths import shared_data
 from support.planting import FAULTS, Planter, load
-from support.simulated_job import JOB, SimulatedJob
 
 RESNET, STARVED, DDP = "v100-resnet50-workers4", "v100-resnet50-workers0", "a100-ddp-rank3"
 
@@ -25,17 +23,7 @@ def planted(healthy, fault, seed, folder):
     place, variant = draw.randrange(min(map(len, planter.steps))), draw.randrange(2)
     delay = round(planter.step_time * draw.uniform(0.1, 0.3))
     truths = [planter.plant(fault, step[place], delay, "launch", variant) for step in planter.steps]
-    trace = msgspec.json.decode(planter.write(folder / "planted.json").read_bytes())
-    return write_script(folder / fault, trace_lines(trace)), truths[0]
-
-
-def statuses(*windows):
-    diagnoser, found = Diagnoser(JOB), []
-    for window, (batch, at) in zip(windows, SimulatedJob(ranks=1).arrivals(60), strict=False):
-        batch.ranks[0].kernels.CopyFrom(window)
-        batch.ranks[0].kernels.start_ns = batch.start_ns
-        found += diagnoser.feed(batch, at)
-    return [finding.status for finding in found]
+    return write_script(folder / fault, trace_lines(planter.document())), truths[0]
 
 
 def is_right(found, truth):
@@ -68,7 +56,7 @@ def test_a_starved_loader_is_not_taken_for_a_blocked_kernel(job, tmp_path):
         job.window(write_script(tmp_path / trace, trace_lines(document(trace))))
         for trace in (RESNET, STARVED)
     )
-    assert statuses(fed, fed, starved, starved, starved, fed, fed) == []
+    assert statuses_of(fed, fed, starved, starved, starved, fed, fed) == []
 
 
 def wrong_trials(job, trace, seeds, folder):
@@ -77,9 +65,29 @@ def wrong_trials(job, trace, seeds, folder):
     for seed in seeds:
         script, truth = planted(planter, FAULTS[seed % len(FAULTS)], seed, folder)
         faulty = job.window(script)
-        if not is_right(found := statuses(healthy, faulty, faulty), truth):
+        if not is_right(found := statuses_of(healthy, faulty, faulty), truth):
             wrong.append((seed, truth, [status.summary for status in found]))
     return wrong
+
+
+def test_a_window_guesses_the_operator_of_a_blocking_read(job, tmp_path):
+    def window(pause):
+        lines, now = [], 0
+        for number in range(0, 480, 10):
+            if pause and number % 80 == 40:
+                lines.append(line(RUNTIME, "cudaMemcpyAsync_v3020", now, 5, 1, number + 1))
+                lines.append(line(COPY, "-", now + 2, 2, 7, number + 1, 4, 2, 3, 1))
+                lines.append(
+                    line(RUNTIME, "cudaStreamSynchronize_v3020", now + 6, 2, 1, number + 2)
+                )
+                now += pause
+            lines.append(line(RUNTIME, "cudaLaunchKernel_v7000", now, 5, 1, number + 3))
+            lines.append(line(KERNEL, f"layer_{number % 80}", now + 6, 990, 7, number + 3))
+            now += 1000
+        return job.window(write_script(tmp_path / "script", lines))
+
+    [found] = statuses_of(window(0), window(2000), window(2000))
+    assert "cudaStreamSynchronize (probably from aten::item or aten::to)" in found.summary
 
 
 def test_a_planted_synchronisation_is_named(job, tmp_path):

@@ -1,9 +1,11 @@
 """Kernel windows of a made-up step, for tests of pure diagnosis."""
 
 import random
+from functools import cache
 
+from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.batches import KernelWindow
-from support.simulated_job import SimulatedJob
+from support.simulated_job import JOB, SimulatedJob
 
 _LAYERS, _KERNEL_TIME, _CALL_TIME = 20, 5000, 20
 
@@ -64,6 +66,9 @@ def kernel_window(seed=0, *, sync=None, rival=0, helper=0, loader=0, clock=1.0, 
     return device.window
 
 
+_shared_window = cache(kernel_window)
+
+
 class JobWithKernels(SimulatedJob):
     """Every rank sends a window every two seconds, with the faults that its number has."""
 
@@ -75,6 +80,16 @@ class JobWithKernels(SimulatedJob):
         for batch, at in super().arrivals(seconds):
             for rank in batch.ranks if self.sends_windows and batch.sequence % 4 == 0 else ():
                 faults = self.faults.get(rank.rank, {})
-                rank.kernels.CopyFrom(kernel_window(batch.sequence, **faults))
+                rank.kernels.CopyFrom(_shared_window(batch.sequence, **faults))
                 rank.kernels.start_ns = batch.end_ns - 10**9
             yield batch, at
+
+
+def statuses_of(*windows, diagnoser=None):
+    """The findings on one rank that gives these windows in turn."""
+    diagnoser, found = diagnoser or Diagnoser(JOB), []
+    for window, (batch, at) in zip(windows, SimulatedJob(ranks=1).arrivals(60), strict=False):
+        batch.ranks[0].kernels.CopyFrom(window)
+        batch.ranks[0].kernels.start_ns = batch.start_ns
+        found += diagnoser.feed(batch, at)
+    return [finding.status for finding in found]

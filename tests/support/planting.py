@@ -9,8 +9,10 @@ model of a GPU is the truth:
 - stream: only the rest of the target's stream moves.
 """
 
+import gc
 import gzip
 from bisect import bisect_right
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import msgspec
@@ -31,6 +33,17 @@ class Planted(NamedTuple):
     step_cost: float  # How much later the target's step finished on its stream.
 
 
+@contextmanager
+def no_garbage_collection():
+    """A trace is a million objects with no cycles, and looking for them only takes time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@no_garbage_collection()
 def load(path):
     with gzip.open(path) as file:
         return msgspec.json.decode(file.read())
@@ -86,10 +99,14 @@ class Planter:
         twin.start, twin.end = self.start.copy(), self.end.copy()
         return twin
 
-    def write(self, path):
+    @no_garbage_collection()
+    def document(self):
         times = zip(self.start.tolist(), self.end.tolist(), self._events, strict=True)
         events = [{**e, "ts": self._origin + start, "dur": end - start} for start, end, e in times]
-        path.write_bytes(msgspec.json.encode({**self._document, "traceEvents": events}))
+        return {**self._document, "traceEvents": events}
+
+    def write(self, path):
+        path.write_bytes(msgspec.json.encode(self.document()))
         return path
 
     def plant(self, fault, target, delay, move, variant):
@@ -159,6 +176,7 @@ class Planter:
         self.start += delay * starts
         self.end += delay * ends
 
+    @no_garbage_collection()
     def _replay(self, host_pause=(-1, 0), late_start=(-1, 0), late_end=(-1, 0)):
         """Walks the trace in time order, starting each work when all that it waits for is done."""
         start, end = self.start.tolist(), self.end.tolist()

@@ -84,7 +84,7 @@ def test_the_perfetto_export_marks_each_repeat_where_it_happened(hostile_run):
     [
         (["absent.json"], "No such file"),
         (["good.json", "--baseline", "empty.json"], "empty.json is empty"),
-        (["good.json", "--html", "good.json"], "it is one of the traces"),
+        (["good.json", "--html", "good.json"], "also uses that file"),
         (["good.json", "--html", "absent/page.html"], "there is no folder"),
     ],
 )

@@ -8,6 +8,7 @@ import tracemalloc
 import weakref
 from contextlib import suppress
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -19,6 +20,7 @@ from gpusleuth_controller.traces import files, page
 from gpusleuth_controller.traces.sources import Sources
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.errors import BadInput
+from support.fuzzing import damaged
 from support.toy_traces import at, competes, logs_the_loss, training, transposes
 from support.trials import statuses
 
@@ -134,7 +136,10 @@ def test_a_bad_file_is_refused_by_name_with_the_reason(read, content, reason):
         read(content)
 
 
-@pytest.mark.parametrize("filling", [b"\0", b" ", b'{"ph": "X", "cat": "kernel", "ts": 1},'])
+EVENT = json.dumps(next(e for e in faulty()["traceEvents"] if e["cat"] == "kernel"), indent=4)
+
+
+@pytest.mark.parametrize("filling", [b"\0", b" ", f"{EVENT},".encode()], ids=["0", " ", "event"])
 def test_a_gzip_bomb_is_refused_before_it_fills_memory(read, filling):
     member = gzip.compress(filling * ((4 << 20) // len(filling)))
     bomb = gzip.compress(b'{"traceEvents": [') + member * 1000
@@ -184,6 +189,27 @@ def test_odd_values_are_read_or_refused_but_never_crash(tmp_path_factory, change
         findings = [as_finding(each, JobId("", "Trace", "odd", "")) for each in report.problems]
         json.dumps([finding.resource() for finding in findings], allow_nan=False)
         assert "nan%" not in page.render("odd", report, findings)
+
+
+SMALL = json.dumps(training(steps=3).document()).encode()
+SPLINTERS = [b'"', b"},{", b"]}", b"[[", b"\\", b"\\ud800", b"e999", b"-", b'"traceEvents": [']
+
+
+@given(
+    damaged(SMALL, SPLINTERS)
+    | damaged(SMALL, SPLINTERS).map(gzip.compress)
+    | damaged(gzip.compress(SMALL, mtime=0), SPLINTERS)
+)
+def test_damaged_bytes_are_read_or_refused_in_a_sentence(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "damaged.json"
+    path.write_bytes(content)
+    try:
+        with patch.object(files, "CHUNK", 1000):
+            [rank] = diagnose(Sources([path])).ranks
+    except BadInput as error:
+        assert str(error).startswith(str(path)) and str(error).endswith(".")
+    else:
+        assert rank.kernels <= 18
 
 
 class TestAFolder:

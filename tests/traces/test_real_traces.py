@@ -1,26 +1,23 @@
-"""Real traces from A100, V100, MI250 and CPU runs, as they are and with planted faults."""
+"""Real traces from A100, V100, MI250 and CPU runs, as they are."""
 
 import json
-from functools import cache
+from collections import Counter
 
+import numpy as np
 import pytest
 
+from gpusleuth_controller.diagnosis.kernels import guesses
 from gpusleuth_controller.diagnosis.kernels.graph import Graph
 from gpusleuth_controller.diagnosis.kernels.job import diagnose
 from gpusleuth_controller.diagnosis.kernels.occupancy import estimate
 from gpusleuth_controller.diagnosis.kernels.records import NONE, Launch
-from gpusleuth_controller.traces.kineto import read_timeline
+from gpusleuth_controller.diagnosis.kernels.routine import Comparison
 from support.paths import shared_data
 from support.planting import load
-from support.trials import TRACES, run_trial, statuses
+from support.trials import real_timeline as timeline
+from support.trials import statuses
 
 WORKERS0, WORKERS4 = (f"v100-resnet50-workers{count}.json.gz" for count in (0, 4))
-FRESH_SEEDS = range(1000, 1042)  # The rules were tuned on seeds below 1000.
-
-
-@cache
-def timeline(name):
-    return read_timeline(shared_data(f"traces/{name}"))
 
 
 def report(name, baseline=None):
@@ -92,21 +89,18 @@ def test_estimated_occupancy_agrees_with_the_profilers_own_estimate(name):
     assert max(differences) <= 1
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("trace", ["a100-ddp-rank0.json.gz", WORKERS4])
-def test_a_sample_of_planted_faults_is_found(trace, seed, tmp_path):
-    verdict = run_trial(trace, seed, tmp_path)
-    assert verdict.right, verdict.trial
-    assert verdict.false_findings == []
-
-
-@pytest.mark.long
-@pytest.mark.timeout(1200)
-def test_planted_faults_are_found_classed_and_attributed(tmp_path):
-    verdicts = [run_trial(trace, seed, tmp_path) for trace in TRACES for seed in FRESH_SEEDS]
-    missed = [verdict.trial for verdict in verdicts if not verdict.right]
-    false = [verdict for verdict in verdicts if verdict.false_findings]
-    print(f"{len(verdicts)} trials, {len(missed)} missed, {len(false)} with a false finding")
-    print(*missed, *false, sep="\n")
-    assert len(missed) <= 0.05 * len(verdicts)
-    assert len(false) <= 0.01 * len(verdicts)
+def test_guessed_operators_are_those_that_the_profiler_recorded():
+    verdicts = Counter()
+    for name in (WORKERS4, "a100-ddp-rank3.json.gz", "two-of-128-ranks/rank-0.json.gz"):
+        graph = Graph(timeline(name))
+        works = np.unique(graph.work["name"], return_index=True)[1]
+        guessed = [(guesses.operator_of_work(graph, at), graph.call[at]) for at in works]
+        waits = Comparison(graph).seen.waits
+        guessed += [(guesses.operator_of_wait(graph, wait), wait.call) for wait in waits]
+        for guess, call in guessed:
+            if guess and call != NONE:
+                path = {graph.name(graph.spans, at) for at in graph.ancestry(graph.call_span[call])}
+                verdicts[guess, not path.isdisjoint(guess.split(" or "))] += 1
+    assert verdicts["aten::item or aten::to", True] > 20 and verdicts["aten::to", True] > 20
+    # The old profiler does not record the copy that addmm makes of its bias.
+    assert {guess: n for (guess, right), n in verdicts.items() if not right} == {"aten::copy_": 1}

@@ -73,8 +73,45 @@ class TestASynchronisation:
 
         assert diagnosed(training(asks_an_idle_gpu)) == []
 
-    @pytest.mark.parametrize(("logging_time", "count"), [(200, 0), (2000, 1)])
-    def test_between_steps_must_cost_much_more(self, diagnosed, logging_time, count):
+    def test_in_every_layer_adds_up(self, diagnosed):
+        [found] = diagnosed(training(lambda toy, step, layer: layer and toy.item(), host_time=30))
+        assert "A cudaStreamSynchronize from aten::item" in found.summary
+        assert lost(found) == pytest.approx(6 * 5 * 45, rel=0.2)
+
+    def test_in_every_step_is_charged_with_the_idle_time_that_follows(self, diagnosed):
+        def reads_and_later_pauses(toy, step, layer):
+            if layer == 4:
+                toy.item()
+            toy.pause(2000 * (layer == 5))
+
+        assert (
+            diagnosed(training(at(EVERY_STEP, 5, lambda toy: toy.pause(2000)), host_time=5)) == []
+        )
+        [found] = diagnosed(training(reads_and_later_pauses, host_time=5))
+        assert lost(found) == pytest.approx(6 * 1030, rel=0.05)
+
+    def test_in_every_step_is_not_blamed_for_a_long_collective(self, diagnosed):
+        def reduces(toy):
+            toy.launch("all_reduce", ALL_REDUCE, 50_000, SIDE, not_before=toy.free[MAIN])
+            toy.wait_for(SIDE)
+            toy.launch("aten::sum", "loss", 10)
+            toy.item()
+
+        assert diagnosed(training(at(EVERY_STEP, 3, reduces))) == []
+
+    def test_in_a_step_that_does_other_work_is_let_off(self, diagnosed):
+        toy = training(steps=4)
+        with toy.span("ProfilerStep#4", "user_annotation"):
+            for batch in range(30):
+                toy.launch("aten::argmax", f"evaluate_{batch}", 500)
+                logs_the_loss(toy)
+        with toy.span("ProfilerStep#5", "user_annotation"):
+            for layer in range(LAYERS):
+                toy.launch("aten::mm", f"gemm_{layer}", 1000)
+        assert diagnosed(toy) == []
+
+    @pytest.mark.parametrize(("logging_time", "count"), [(90, 0), (200, 1), (2000, 1)])
+    def test_between_steps_must_cost_more(self, diagnosed, logging_time, count):
         def logs(toy, step):
             toy.item()
             toy.pause(logging_time)
@@ -284,6 +321,32 @@ class TestRanks:
         assert (found.cause, found.culprit.rank) == ("KernelBlocked", 1)
         assert "absent there in rank" in found.chain[0]
         assert "which waits" in found.chain[-1]
+
+    def test_a_helper_in_every_layer_of_one_rank_is_found(self, tmp_path):
+        for rank in range(3):
+            toy = Toy()
+            for step in range(3):
+                with toy.span(f"ProfilerStep#{step}", "user_annotation"):
+                    for layer in range(60):
+                        if rank == 1 and layer % 5 == 2:
+                            transposes(toy)
+                        toy.launch("aten::mm", f"gemm_{layer}", 1000)
+            toy.write(tmp_path / f"rank-{rank}.json")
+        [found] = statuses(tmp_path)
+        assert (found.culprit.rank, lost(found)) == (1, pytest.approx(3 * 12 * 700, rel=0.02))
+
+    def test_a_peers_wait_is_not_taken_for_slack_that_absorbs_the_delay(self, tmp_path):
+        for rank in range(2):
+
+            def reduces(toy, step, waits=700 * (rank == 0)):
+                toy.launch("all_reduce", ALL_REDUCE, 500 + waits, SIDE, not_before=toy.free[MAIN])
+                toy.wait_for(SIDE)
+                toy.launch("aten::add_", "optimizer", 100)
+
+            toy = training(at(EVERY_STEP, 2, transposes) if rank else None, reduces)
+            toy.write(tmp_path / f"rank-{rank}.json")
+        [found] = statuses(tmp_path)
+        assert (found.cause, found.culprit.rank) == ("KernelBlocked", 1)
 
     def test_ranks_that_take_turns_at_being_last_are_let_off(self, job):
         def turn(rank, step):

@@ -26,6 +26,7 @@ from gpusleuth_core.batches import KernelWindow
 _TICKS_PER_MICROSECOND = 10
 _FEWEST_STEPS, _MOST_STEPS = 3, 200
 _MOST_RECORDS, _MOST_LANES = 1 << 16, 256
+_MOST_SHAPES, _MOST_DEVICES, _LONGEST_NAME = 4096, 16, 400  # As in the library.
 _WORK = {
     KernelWindow.KERNEL: Work.KERNEL,
     KernelWindow.COPY: Work.COPY,
@@ -42,8 +43,12 @@ def is_sound(window: KernelWindow) -> bool:
         not window.lost
         and all(len(column) == len(window.shape) for column in columns)
         and 0 < len(window.shape) <= _MOST_RECORDS
-        and max(window.shape) < len(window.shapes)
+        and max(window.shape) < len(window.shapes) <= _MOST_SHAPES
+        and len(window.names) <= _MOST_SHAPES
+        and len(window.devices) <= _MOST_DEVICES
+        and all(len(name) <= _LONGEST_NAME for name in window.names)
         and all(shape.name < len(window.names) for shape in window.shapes)
+        and all(max(len(shape.grid), len(shape.block)) <= 3 for shape in window.shapes)
         and len(set(window.lane)) * len({shape.device for shape in window.shapes}) <= _MOST_LANES
     )
 

@@ -26,8 +26,10 @@ def least_worth_reporting(graph: Graph) -> float:
 
 
 class CriticalPath:
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, *, holds_up_reference: bool = False) -> None:
+        """A peer that this rank holds up idles for that reason, so its gaps are no slack."""
         self._comparison, self._graph = comparison, comparison.graph
+        self._has_slack = not holds_up_reference
         self._late_before = np.r_[0, np.cumsum(comparison.late)]
         self._behind = np.r_[0, np.cumsum(comparison.late + comparison.long)]
 
@@ -42,6 +44,8 @@ class CriticalPath:
 
     def cost(self, work: int, delay: float) -> float:
         """What is left at the end of the step if `work` ends `delay` late."""
+        if not self._has_slack:
+            return self.felt_by_main_stream(work, delay)
         last = self.last_of_step(work)
         drained = int(self._unqueued[np.searchsorted(self._unqueued, work, "right")])
         absorbed = self._shrunk_before[min(drained, last) + 1] - self._shrunk_before[work + 1]

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from gpusleuth_controller.diagnosis.kernels import wording
+from gpusleuth_controller.diagnosis.kernels import guesses, wording
 from gpusleuth_controller.diagnosis.kernels.arrays import Coverage
 from gpusleuth_controller.diagnosis.kernels.cost import CriticalPath
 from gpusleuth_controller.diagnosis.kernels.excerpts import Marks
@@ -121,7 +121,7 @@ def _story(
         usual = comparison.routine.gap.median[seen.slot[victim]]
         evidence.append(seconds("gap_before_kernel", seen.gap[victim], usual))
     blocker = f"An extra {noun}, {wording.brief(graph, helper)}"
-    blocker += f" from {operator}" if operator else ""
+    blocker += wording.from_operator(operator, guesses.operator_of_work(graph, helper))
     return Story(
         f"{blocker}, blocks {wording.brief(graph, victim)}",
         chain + wording.configuration(graph, helper) + wording.configuration(graph, victim),

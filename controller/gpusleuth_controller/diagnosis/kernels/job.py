@@ -23,6 +23,7 @@ from gpusleuth_controller.diagnosis.kernels.routine import Comparison, Routine
 Source = Callable[[], Timeline]  # It may be called more than once.
 Signature = frozenset[tuple[object, int]]
 _MOST_ADDITIONS = 8
+_MOST_ADDED_SHARE = 0.25  # Where they are repeats of a few things, as in every layer.
 
 
 class Report(NamedTuple):
@@ -32,7 +33,7 @@ class Report(NamedTuple):
     notes: list[str]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Rank:
     source: Source
     breakdown: Breakdown
@@ -45,9 +46,10 @@ def diagnose(sources: Iterable[Source], baseline: Iterable[Source] = ()) -> Repo
     notes: list[str] = []
     references = _References(baseline)
     ranks = [_judge(source, references, notes) for source in sources]
+    stragglers = list(peers.find_stragglers([rank.participant for rank in ranks]))
     if not references.breakdowns:
-        _compare_with_peers(ranks)
-    late = regressions(list(_stragglers(ranks)), references.stragglers())
+        _compare_with_peers(ranks, [ranks[straggler.position] for straggler in stragglers])
+    late = regressions(list(_explained(stragglers, ranks)), references.stragglers())
     problems = _merged([problem for rank in ranks for problem in rank.problems] + late)
     breakdowns = sorted((rank.breakdown for rank in ranks), key=lambda each: each.rank or 0)
     return Report(breakdowns, references.breakdowns, problems, list(dict.fromkeys(notes)))
@@ -106,7 +108,7 @@ def _signature(routine: Routine) -> Signature:
     return frozenset(counts.items())
 
 
-def _compare_with_peers(ranks: list[_Rank]) -> None:
+def _compare_with_peers(ranks: list[_Rank], awaited: list[_Rank]) -> None:
     alike: dict[Signature, list[_Rank]] = {}
     for rank in ranks:
         alike.setdefault(rank.signature, []).append(rank)
@@ -120,7 +122,10 @@ def _compare_with_peers(ranks: list[_Rank]) -> None:
         name = "a peer" if number is None else f"rank {number}"
         reference = Reference.of(Graph(peer.source()), name)
         for rank in group:
-            found = find_problems(Comparison(Graph(rank.source()), reference.routine, name))
+            found = find_problems(
+                Comparison(Graph(rank.source()), reference.routine, name),
+                holds_up_reference=rank in awaited,
+            )
             found = regressions(found, reference.problems)
             keys = {problem.key for problem in found}
             rank.problems = found + [
@@ -131,12 +136,14 @@ def _compare_with_peers(ranks: list[_Rank]) -> None:
 def _adds_little(signature: Signature, leaner: Signature) -> bool:
     """Ranks that differ by more, or both ways, do different work, as pipeline stages do."""
     more, less = Counter(dict(signature)), Counter(dict(leaner))
-    return bool(less) and less < more and (more - less).total() <= _MOST_ADDITIONS
+    added = more - less
+    most = max(_MOST_ADDITIONS, _MOST_ADDED_SHARE * less.total())
+    return bool(less) and less < more and len(added) <= _MOST_ADDITIONS and added.total() <= most
 
 
-def _stragglers(ranks: list[_Rank]) -> Iterator[Problem]:
+def _explained(stragglers: list[peers.Straggler], ranks: list[_Rank]) -> Iterator[Problem]:
     participants = [rank.participant for rank in ranks]
-    for straggler in peers.find_stragglers(participants):
+    for straggler in stragglers:
         own = ranks[straggler.position].problems
         if sum(problem.lost for problem in own) >= straggler.lost / 2:
             worst = int(np.argmax([problem.lost for problem in own]))

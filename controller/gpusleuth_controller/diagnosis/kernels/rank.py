@@ -27,8 +27,8 @@ class Reference:
         return cls(name, routine, find_problems(Comparison(graph, routine, name)))
 
 
-def find_problems(comparison: Comparison) -> list[Problem]:
-    graph, path = comparison.graph, CriticalPath(comparison)
+def find_problems(comparison: Comparison, *, holds_up_reference: bool = False) -> list[Problem]:
+    graph, path = comparison.graph, CriticalPath(comparison, holds_up_reference=holds_up_reference)
     least = least_worth_reporting(graph)
     on_device = [rule.find(comparison, path, least) for rule in (syncs, helpers, slowed, longer)]
     return gather(graph, chain(*on_device, host.find(comparison)))

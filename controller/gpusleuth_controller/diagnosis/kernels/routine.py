@@ -104,8 +104,9 @@ class Routine:
         drained_at = np.full(len(graph.steps.starts) + 1, np.inf)
         for wait in seen.waits:
             if wait.key not in self.habitual_waits:
-                step = graph.step[wait.follower]
-                drained_at[step] = min(drained_at[step], wait.start)
+                # The device may still have been in the step before.
+                steps = slice(max(graph.step[wait.follower] - 1, 0), graph.step[wait.follower] + 1)
+                drained_at[steps] = np.minimum(drained_at[steps], wait.start)
         calm = clear & (graph.start < drained_at[graph.step])
         calm |= clear & (Samples(slot[calm], seen.gap[calm], slots).count[slot] == 0)
         self.gap = Samples(slot[calm], seen.gap[calm], slots)

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from gpusleuth_controller.diagnosis.kernels import wording
+from gpusleuth_controller.diagnosis.kernels import guesses, wording
 from gpusleuth_controller.diagnosis.kernels.arrays import runs
 from gpusleuth_controller.diagnosis.kernels.cost import CriticalPath
 from gpusleuth_controller.diagnosis.kernels.excerpts import Marks
@@ -130,8 +130,9 @@ def _story(comparison: Comparison, victim: int, rival: int, usual: float, shared
         evidence.append(
             Evidence(signal="estimated_rival_occupancy", observed=observed, unit="share")
         )
+    source = wording.from_operator(operator, guesses.operator_of_work(graph, rival))
     return Story(
-        f"{wording.brief(graph, rival)}{f' from {operator}' if operator else ''} runs beside"
+        f"{wording.brief(graph, rival)}{source} runs beside"
         f" {wording.brief(graph, victim)} and stretches it from {without} to {took}",
         chain,
         evidence,

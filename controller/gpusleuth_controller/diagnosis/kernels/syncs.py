@@ -1,45 +1,39 @@
 """KernelBlocked by a wait: the host synchronised with the device, or a stream waited for an event.
 
 A wait is convicted when the routine does not have it there and the work behind it started late.
-A synchronisation that every step makes has no better self to be compared with, so it is convicted
-only when the device then stands idle for a sizeable share of a typical step. A wait that drained
-nothing, or after which the host caught up in time, is acquitted.
+One that every step makes is judged in `habits`. A wait that drained nothing, or after which the
+host caught up in time, is acquitted.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from gpusleuth_controller.diagnosis.kernels import wording
+from gpusleuth_controller.diagnosis.kernels import guesses, wording
 from gpusleuth_controller.diagnosis.kernels.arrays import Coverage
 from gpusleuth_controller.diagnosis.kernels.cost import CriticalPath
 from gpusleuth_controller.diagnosis.kernels.excerpts import Marks
 from gpusleuth_controller.diagnosis.kernels.graph import HANDOVER, Graph
+from gpusleuth_controller.diagnosis.kernels.habits import costly_habits
 from gpusleuth_controller.diagnosis.kernels.incidents import Incident, Story, seconds
 from gpusleuth_controller.diagnosis.kernels.records import NONE
 from gpusleuth_controller.diagnosis.kernels.routine import Comparison
 from gpusleuth_controller.diagnosis.kernels.steps import LOADER, named
-from gpusleuth_controller.diagnosis.kernels.waits import Wait, WaitKey
+from gpusleuth_controller.diagnosis.kernels.waits import Wait
 from gpusleuth_controller.diagnosis.kernels.wording import span_of_time
 from gpusleuth_core.findings import Cause
-
-_HABIT_SHARE = 0.02  # Of a step.
-_BETWEEN_STEPS_SHARE = 0.1
-_FEWEST_FOR_A_HABIT = 2
 
 
 def find(comparison: Comparison, path: CriticalPath, least: float) -> Iterator[Incident]:
     graph = comparison.graph
     loading = Coverage(graph.spans[named(graph.timeline, graph.spans, LOADER)])
-    habits: defaultdict[WaitKey, list[Wait]] = defaultdict(list)
     spent: Counter[int] = Counter()  # By step, so that no idle time is blamed on two waits.
     for wait in sorted(comparison.seen.waits, key=lambda wait: wait.start):
         if wait.key in comparison.routine.habitual_waits:
-            if wait.on_host:
-                habits[wait.key].append(wait)
-        elif wait.on_host:
+            continue
+        if wait.on_host:
             victim, delay = _immediate_delay(comparison, path, wait, loading)
             step = int(graph.step[victim])
             aftermath = _aftermath(comparison, path, wait) - spent[step]
@@ -50,22 +44,8 @@ def find(comparison: Comparison, path: CriticalPath, least: float) -> Iterator[I
             held = graph.end[awaited] - graph.issued[wait.follower]
             lost = path.cost(wait.follower, min(comparison.late[wait.follower], held))
             yield _incident(comparison, wait, wait.follower, lost, least, awaited, habit=False)
-    for waits in habits.values():
-        bar = max(least, _share_for_a_habit(graph, waits[-1]) * graph.steps.usual)
-        if sum(wait.end - wait.start >= bar for wait in waits) < _FEWEST_FOR_A_HABIT:
-            continue
-        idle = [_idle_after(graph, wait, loading) for wait in waits]
-        if sorted(idle)[(len(idle) - 1) // 2] >= bar:
-            for wait, lost in zip(waits, idle, strict=True):
-                yield _incident(comparison, wait, wait.follower, lost, bar, NONE, habit=True)
-
-
-def _share_for_a_habit(graph: Graph, wait: Wait) -> float:
-    """One wait between steps is ordinary, and one that no operator hides is meant."""
-    first_of_step = graph.step[wait.follower - 1] != graph.step[wait.follower]
-    if not first_of_step:
-        return _HABIT_SHARE
-    return _BETWEEN_STEPS_SHARE if wait.key[1].startswith("aten::") else np.inf
+    for wait, lost, bar in costly_habits(comparison, loading, least):
+        yield _incident(comparison, wait, wait.follower, lost, bar, NONE, habit=True)
 
 
 def _idle_after(graph: Graph, wait: Wait, loading: Coverage) -> float:
@@ -140,9 +120,11 @@ def _story(
     graph, seen = comparison.graph, comparison.seen
     call, operator = wait.key[0], wording.operator_name(graph, issuer)
     source = wording.origin(graph, int(graph.call_span[wait.call])) or "The host"
-    novelty = "as in every step" if habit else f"which is absent there in {comparison.against}"
+    novelty = f", which is absent there in {comparison.against}"
+    if habit:
+        novelty = ", as in every step" if len(graph.steps.starts) > 1 else ""
     step = wording.step_label(graph, int(graph.step[victim]))
-    chain = [f"{source} calls {call} in {step}, {novelty}."]
+    chain = [f"{source} calls {call} in {step}{novelty}."]
     calls = tuple(range(wait.first_call, wait.call + 1))
     if wait.on_host:
         blamed = np.flatnonzero(np.isin(graph.call, calls)).tolist()
@@ -155,6 +137,10 @@ def _story(
         chain.append(f"The host waits for {span_of_time(waited)}, and the GPU's queue runs dry.")
         evidence = [seconds("host_wait", waited)]
         action = "Keep the value on the GPU, or read it less often or after the step's last launch."
+        if any("HtoD" in graph.name(graph.work, work) for work in blamed):
+            action = "Upload from pinned memory with non_blocking=True, or make it on the GPU."
+        elif "Free" in call:
+            action = "Stop emptying the allocator's cache in the loop, or leave it more memory."
     else:
         blamed, evidence = [awaited], []
         chain.append(f"The stream waits for {wording.in_full(graph, awaited)}.")
@@ -163,7 +149,8 @@ def _story(
     if not np.isnan(gap):
         evidence.append(seconds("gap_before_kernel", gap, None if habit else usual))
     chain.append(f"The {wording.in_full(graph, victim)} starts late.")
-    blocker = f"{'A' if habit else 'An extra'} {call}{f' from {operator}' if operator else ''}"
+    guess = guesses.operator_of_wait(graph, wait)
+    blocker = f"{'A' if habit else 'An extra'} {call}{wording.from_operator(operator, guess)}"
     if not wait.on_host:
         blocker += f", waiting for {wording.brief(graph, awaited)},"
     own_span = () if issuer == NONE or not operator else (issuer,)

@@ -10,6 +10,7 @@ from gpusleuth_controller.diagnosis.kernels.arrays import pick
 from gpusleuth_controller.diagnosis.kernels.graph import Graph
 from gpusleuth_controller.diagnosis.kernels.records import NONE, Indices, Mask, Work
 
+_MOST_BETWEEN = 3
 _API = r"(?:cuda|cu|hip)"
 _SYNCHRONISES = re.compile(rf"{_API}\w*Synchronize")
 # These wait for the device without saying so in their names.
@@ -50,6 +51,8 @@ def find_waits(graph: Graph, slot: Indices, shuffled: Mask) -> list[Wait]:
     explicit, on_stream = _calls_like(graph, _SYNCHRONISES), _calls_like(graph, _STREAM_WAITS)
     waiting = explicit | on_stream | _calls_like(graph, _BLOCKS)
     waiting[_pageable_copies(graph)] = True
+    # Set-up and steps that do other work have nothing to be compared with.
+    waiting &= np.isin(graph.steps.at(calls["start"]), graph.step[slot != NONE])
     rows = np.flatnonzero(waiting)
     waits: list[Wait] = []
     alike: Counter[tuple[str, str, int, int]] = Counter()
@@ -57,10 +60,8 @@ def find_waits(graph: Graph, slot: Indices, shuffled: Mask) -> list[Wait]:
         if follower == NONE:
             continue
         first, operator = call, int(graph.call_operator[call])
-        if explicit[call] and waits and waits[-1].call == call - 1:
-            copied = waits[-1].on_host and not explicit[call - 1]
-            if copied and graph.call_operator[call - 1] == operator:
-                first = waits.pop().first_call
+        if explicit[call] and (at := _own_copy(graph, waits, call, explicit)) is not None:
+            first = waits.pop(at).first_call
         names = graph.name(calls, call), graph.name(graph.spans, operator)
         if names[1].startswith("ProfilerStep#"):
             names = names[0], ""
@@ -70,6 +71,16 @@ def find_waits(graph: Graph, slot: Indices, shuffled: Mask) -> list[Wait]:
         start, end = float(calls["start"][first]), float(calls["end"][call])
         waits.append(Wait(first, call, start, end, not on_stream[call], follower, key))
     return waits
+
+
+def _own_copy(graph: Graph, waits: list[Wait], sync: int, explicit: Mask) -> int | None:
+    """The blocking copy that the same operator made just before, perhaps around other waits."""
+    for back, wait in enumerate(reversed(waits[-_MOST_BETWEEN:]), 1):
+        if wait.call < sync - _MOST_BETWEEN or (back == 1 and wait.call != sync - 1):
+            break
+        if graph.call_operator[wait.call] == graph.call_operator[sync]:
+            return -back if wait.on_host and not explicit[wait.call] else None
+    return None
 
 
 def _followers(graph: Graph, slot: Indices, waits: Indices) -> Indices:

@@ -65,11 +65,20 @@ def operator_name(graph: Graph, span: int) -> str:
     return "" if name.startswith("ProfilerStep#") else clipped(name, 2 * _LONGEST_SHORT)
 
 
+def from_operator(operator: str, guess: str) -> str:
+    if operator:
+        return f" from {operator}"
+    return f" (probably from {guess})" if guess else ""
+
+
 def issuer(graph: Graph, first_call: int, last_call: int) -> int:
     """What the user wrote: the outermost operator that launched nothing but these calls."""
     if last_call == NONE:
         return NONE
     span, calls, spans = int(graph.call_operator[last_call]), graph.calls, graph.spans
+    for outer in graph.ancestry(span)[:2]:
+        if graph.name(spans, outer) == "aten::item":  # Whatever wraps it, this is the news.
+            return outer
     launches = graph.launching_calls
     before, after = bisect_left(launches, first_call), bisect_right(launches, last_call)
     others = launches[max(before - 1, 0) : before] + launches[after : after + 1]
