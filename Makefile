@@ -10,10 +10,10 @@ demo: ## Show a slowed job being diagnosed on this machine
 	@scripts/setup demo
 	@$(BIN)/gpusleuth demo
 
-# Tests that probe real processes compare with those processes' clocks, so they run one at a time.
+# Tests that compare what probes measure with a process's own clocks run one at a time.
 test: lint ## Everything that CI runs
-	$(PYTEST) -m 'not ebpf and not long and not gpu' -n 2 --dist loadfile
-	$(PYTEST) -m 'ebpf and not long and not gpu'
+	$(PYTEST) -m '(untimed or not ebpf) and not long and not gpu' -n 2 --dist loadfile
+	$(PYTEST) -m 'ebpf and not untimed and not long and not gpu'
 
 lint: setup
 	$(BIN)/ruff check

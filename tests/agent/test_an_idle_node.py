@@ -14,7 +14,7 @@ from support.observing import JOB, observe
 from support.tenancy import Jobs, own_descriptors
 from support.waiting import eventually
 
-pytestmark = pytest.mark.ebpf
+pytestmark = [pytest.mark.ebpf, pytest.mark.untimed]
 
 
 def links():

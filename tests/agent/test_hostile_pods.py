@@ -57,17 +57,18 @@ def put_in_place_of(library, kind, outside):
     return outside if kind == "link" else planted
 
 
-def assert_sees_a_new_job(jobs, seen, patience=60):
+def assert_sees_a_new_job(jobs, seen):
     with child(launch_loop()) as innocent:
         assert innocent.hear() == "ready"
         jobs.add(INNOCENT, innocent.pid)
         seen.wait_attached(innocent.pid, "cuda.launches")
         innocent.ask("12 0 0")
-        eventually(lambda: seen.total(cuda.LAUNCHES, innocent.pid) == 12, "its launches", patience)
+        eventually(lambda: seen.total(cuda.LAUNCHES, innocent.pid) == 12, "its launches")
         assert seen.series(scheduler.RUN_DELAY, innocent.pid)
 
 
 @pytest.mark.ebpf
+@pytest.mark.untimed
 class TestItsFiles:
     def test_bad_libraries_are_not_run_nor_followed_and_a_stalled_one_stops_no_other_pod(
         self, tmp_path
@@ -165,6 +166,7 @@ def test_places_are_shared_so_that_the_modest_get_all_they_want(wanted, given):
 
 
 @pytest.mark.ebpf
+@pytest.mark.untimed
 class TestItsFloods:
     # The kernel's maps have room for 1,024 ranks and 16,384 processes.
     @pytest.mark.parametrize("count", [140, pytest.param(1100, marks=pytest.mark.long)])

@@ -7,7 +7,7 @@ from support.light_rank import light_rank, run
 from support.observing import observe
 from support.waiting import eventually
 
-pytestmark = pytest.mark.ebpf
+pytestmark = [pytest.mark.ebpf, pytest.mark.untimed]
 
 ENDINGS = """
 import resource, threading

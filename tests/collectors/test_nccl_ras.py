@@ -143,6 +143,7 @@ def test_only_a_port_is_taken_from_the_jobs_setting(setting, port):
 
 
 @pytest.mark.ebpf
+@pytest.mark.untimed
 class TestAsking:
     @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.9", "0.0.0.0", "::1", "::"])
     def test_any_loopback_listener_of_the_job_is_found(self, rank, host):

@@ -35,6 +35,7 @@ def watched():
 
 
 @pytest.mark.ebpf
+@pytest.mark.untimed
 @pytest.mark.pytorch
 class TestARankInASandbox:
     def let_it_work(self, pid, seen):

@@ -12,7 +12,7 @@ import pytest
 
 from support.paths import ROOT
 
-pytestmark = pytest.mark.ebpf
+pytestmark = [pytest.mark.ebpf, pytest.mark.untimed]
 
 
 def check(*command, **options):

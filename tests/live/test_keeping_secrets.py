@@ -14,7 +14,7 @@ from support.cuda_standins import libcuda, libnccl
 from support.paths import GPUSLEUTH, ROOT
 from support.waiting import eventually
 
-pytestmark = pytest.mark.ebpf
+pytestmark = [pytest.mark.ebpf, pytest.mark.untimed]
 
 SECRET = "hunter2"
 JOB = """

@@ -17,7 +17,7 @@ from support.patches import patched_pages
 from support.paths import GPUSLEUTH
 from support.waiting import eventually
 
-pytestmark = pytest.mark.ebpf
+pytestmark = [pytest.mark.ebpf, pytest.mark.untimed]
 
 TRAINING = """
 import os, select, sys, time, torch

@@ -18,7 +18,7 @@ from support.paths import ROOT
 from support.sandbox import pid_inside, sandbox
 from support.waiting import eventually
 
-pytestmark = [pytest.mark.ebpf, pytest.mark.pytorch]
+pytestmark = [pytest.mark.ebpf, pytest.mark.pytorch, pytest.mark.untimed]
 
 # When an agent ends, and how.
 ENDINGS = [
