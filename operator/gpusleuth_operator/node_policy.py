@@ -21,6 +21,7 @@ HOLDS = f"{GROUP}/node-policy"
 RELEASED = "released"
 # A finding that ended earlier than this may be from before a reboot or a repair.
 _FRESH_SECONDS = 600
+_BROKEN = Symptom.HARDWARE_FAULT, Cause.GPU_FAULT, Severity.CRITICAL
 
 
 def _hold(anomaly: Object) -> str:
@@ -66,8 +67,8 @@ class NodePolicy:
             status, hold = anomaly["status"], _hold(anomaly)
             is_fresh = self._clock() - resolved_at(anomaly) < _FRESH_SECONDS
             if (
-                (status["symptom"], status["severity"])
-                == (Symptom.HARDWARE_FAULT, Severity.CRITICAL)
+                # The cause again, because a tenant may be allowed to change labels.
+                (status["symptom"], status["cause"], status["severity"]) == _BROKEN
                 and status["confidence"] >= self._settings.node_policy_confidence
                 and (hold != RELEASED if hold else is_fresh)
                 and (node := status["culprit"].get("node"))

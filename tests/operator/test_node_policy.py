@@ -55,6 +55,7 @@ class Machine:
     def fail(self, name=None, **changes):
         status = {**BROKEN, "culprit": Culprit(node=self.name), **changes}
         finding = full_finding(self._job, name or self.name, **status).resource()
+        finding["metadata"]["labels"]["gpusleuth.io/cause"] = "GPUFault"  # As a tenant could.
         self._client.request("POST", ANOMALIES.path(self._job.namespace), finding)
         return self
 

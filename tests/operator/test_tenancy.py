@@ -132,9 +132,11 @@ def test_no_collector_tells_a_job_the_names_of_a_tenant_that_takes_its_cpu(stack
     for rank in ranks:
         seen.process(rank.pid).saw_work()
         rank.tell("any(iter(int, 1))")
+    loops = {}
     for name in ("red-sibling", "blue-rank", "grey-unwatched"):
         program = shutil.copy(shutil.which("sh"), tmp_path / f"{name[:8]}-cmd")
-        stack.enter_context(child(*entered[name], program, "-c", "while :; do :; done"))
+        command = (*entered[name], program, "-c", "while :; do :; done")
+        loops[name] = stack.enter_context(child(*command)).pid
 
     def takers():
         return {r.subject for r in seen.readings(scheduler.CPU_TAKEN, ranks[0].pid)}
@@ -143,7 +145,9 @@ def test_no_collector_tells_a_job_the_names_of_a_tenant_that_takes_its_cpu(stack
         lambda: any("(red-sibl-cmd)" in taker for taker in takers()), "its own tenant's name"
     )
     seen.wait_windows(6)
-    assert sum(taker.startswith("pid ") for taker in takers()) == 1 < len(takers())
+    named = {taker for taker in takers() if taker.startswith("pid ")}
+    assert {int(taker.split()[1]) for taker in named} == {loops["red-sibling"]}, named
+    assert takers() - named, "the other tenants took none of its CPU"
     for job, strangers in ((RED, ("blue-", "grey-")), (BLUE, ("red-", "grey-"))):
         told = "".join(str(batch) for batch in list(seen.batches) if JobId.of(batch) == job)
         assert f"{job.namespace}-rank" in told
