@@ -41,8 +41,9 @@ def _common_options(
         )
 
 
-def build_app() -> typer.Typer:
+def build_app(*, offers_completion: bool = True) -> typer.Typer:
     app = typer.Typer(
+        add_completion=offers_completion,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -58,7 +59,8 @@ def build_app() -> typer.Typer:
 def main() -> None:
     try:
         name = "kubectl gpusleuth" if is_plugin() else None
-        build_app()(args=as_kubectl_reads(sys.argv[1:]), prog_name=name)
+        app = build_app(offers_completion=not is_plugin())  # kubectl's own covers its plugins.
+        app(args=as_kubectl_reads(sys.argv[1:]), prog_name=name)
     except SleuthError as error:
         print(f"gpusleuth: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

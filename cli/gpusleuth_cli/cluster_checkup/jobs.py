@@ -131,8 +131,8 @@ def _troubles(
                 owners[facts.owner] = _owner_asks(scope, facts)
             state = State.FAILED if is_wanted and MONITOR not in pod.annotations else State.NOTE
             found = [(state, _why_not_opted_in(pod, owners.get(facts.owner, False)))]
-        for reason in found:
-            reasons[reason].append(facts.name)
+        for trouble in found:
+            reasons[trouble].append(facts.name)
     for (state, reason), names in reasons.items():
         ending = "" if reason.endswith((".", "?")) else "."
         yield state, f"{counted(len(names), 'pod')} ({some_of(names)}): {reason}{ending}"

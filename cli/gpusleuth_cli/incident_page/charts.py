@@ -98,6 +98,8 @@ class Charts:
     def moments(self) -> Iterator[Mark]:
         times, width = self._timeline.times, self._timeline.width
         for label, at in (("started", self._story.started), ("resolved", self._story.resolved)):
+            if at and 0 <= at - (times[-1] + width) < width:  # Just after the last batch.
+                yield Mark(self.RIGHT, label)
             for column, time in enumerate(times):
                 if at and time <= at < time + width:
                     yield Mark(self._left(column + (at - time) / width), label)
