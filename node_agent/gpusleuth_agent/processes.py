@@ -36,6 +36,7 @@ PROCESSES_PER_POD, _PROCESSES_PER_NODE = 2048, 8192
 CANDIDATES_PER_POD, _CANDIDATES_PER_NODE = 128, 512
 _READERS_PER_POD = 32
 _MOST_GENERATIONS = 32
+_WINDOWS_PER_LOOK = 8
 _READING_PATIENCE = 0.3
 _COMPUTE_LIBRARY = re.compile(r"lib(torch_cpu|cuda|cudart|nccl)[-.]")
 
@@ -61,6 +62,8 @@ class Process:
     world_size: int | None = None
     _largest_communicator: int = 0
     _code_size: int | None = None
+    _mapped_bytes: int | None = None
+    _still_windows: int = 0
     _reader: threading.Thread | None = None
 
     @property
@@ -92,7 +95,7 @@ class Process:
 
     def forget_files(self) -> None:
         """Until it is read again."""
-        self.files, self._code_size = [], None
+        self.files, self._code_size, self._mapped_bytes = [], None, None
 
     def start_reading(self) -> threading.Thread | None:
         """Reads its environment once, and its files whenever it has loaded code.
@@ -100,6 +103,8 @@ class Process:
         Both need the lock on its address space, which a process that is stuck in a sick driver may
         hold for ever. Hence the thread.
         """
+        if not self._may_have_loaded_code():
+            return None
         code_size = procfs.status_number(self.pid, "VmLib")
         if self._reader and (self._reader.is_alive() or code_size == self._code_size):
             return None
@@ -107,6 +112,16 @@ class Process:
         self._reader = threading.Thread(target=self._read, args=(is_first,), daemon=True)
         self._reader.start()
         return self._reader
+
+    def _may_have_loaded_code(self) -> bool:
+        """The size of its code is dear to read, and seldom changes while the total stays the same.
+
+        A loader reserves the room first, so look once more after a change, and now and then anyway.
+        """
+        before, self._mapped_bytes = self._mapped_bytes, self.stat.mapped_bytes
+        is_still = before == self._mapped_bytes and not self.is_being_read
+        self._still_windows = self._still_windows + 1 if is_still else 0
+        return self._still_windows <= 1 or self._still_windows % _WINDOWS_PER_LOOK == 0
 
     def _read(self, is_first: bool) -> None:
         if is_first:

@@ -23,6 +23,7 @@ class Stat(NamedTuple):
     image: tuple[int, int]  # Where the code and the stack start: this changes on exec.
     major_faults: int
     is_stopped: bool
+    mapped_bytes: int = 0
 
 
 class MappedFile(NamedTuple):
@@ -38,12 +39,21 @@ class MappedFile(NamedTuple):
         return os.path.basename(self.path)
 
 
-def read(pid: int, name: str, limit: int = -1) -> bytes:
+def read(pid: int, name: str, limit: int = 1 << 20) -> bytes:
+    """With no file object, which would take more system calls than the read itself."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read(limit)
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
     except OSError:
         return b""
+    try:
+        data = bytearray()
+        while piece := os.read(descriptor, min(limit - len(data), 1 << 14)):
+            data += piece
+        return bytes(data)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
 
 
 def pids() -> set[int]:
@@ -68,6 +78,7 @@ def stat(pid: int) -> Stat | None:
         image=(int(fields[23]), int(fields[25])),
         major_faults=int(fields[9]),
         is_stopped=fields[0] in b"Tt",
+        mapped_bytes=int(fields[20]),
     )
 
 

@@ -47,7 +47,7 @@ class Budget:
         if not self.attached:
             wait = (restart - self._balance) / self._share
         elif self.spare:
-            wait = _LONGEST_CHECK
+            wait = _LONGEST_CHECK - now % _LONGEST_CHECK  # All quiet groups share one wake-up.
         else:
             wait = self._attached_at + self.shortest - now
         self.next_check = now + min(max(wait, _SHORTEST_CHECK), _LONGEST_CHECK)
