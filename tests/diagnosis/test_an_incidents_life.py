@@ -43,6 +43,30 @@ def test_it_resolves_though_the_machine_has_got_slower_meanwhile(learned):
     assert job.feed(diagnoser, 60) == []
 
 
+def test_a_lesser_fault_that_outlasts_it_does_not_rewrite_it(learned):
+    job, diagnoser = learned()
+    job.ranks[1].neighbour = 0.6
+    findings = job.feed(diagnoser, 11)
+    job.ranks[1].neighbour, job.ranks[2].data = 0, 0.03
+    first, second = {f.name: f.status for f in findings + job.feed(diagnoser, 12)}.values()
+    assert (first.phase, first.cause) == (Phase.RESOLVED, Cause.CPU_INTERFERENCE)
+    assert first.impact.slowdown_percent == pytest.approx(143, abs=12)
+    assert (second.phase, second.cause) == (Phase.ACTIVE, Cause.DATA_LOADER_STALL)
+
+
+def test_a_mild_fault_that_comes_and_goes_is_soon_one_finding(learned):
+    job, diagnoser = learned(ranks=2, seconds=15)
+    findings = []
+    for _ in range(7):
+        job.ranks[1].neighbour = 0.2
+        findings += job.feed(diagnoser, 4)
+        job.ranks[1].heal()
+        findings += job.feed(diagnoser, 12)
+    assert len({finding.name for finding in findings}) == 3
+    assert findings[-1].status.phase is Phase.ACTIVE
+    assert job.feed(diagnoser, 60)[-1].status.phase is Phase.RESOLVED
+
+
 def test_it_follows_a_neighbour_that_moves(learned):
     job, diagnoser = learned()
     job.ranks[1].neighbour = 0.5

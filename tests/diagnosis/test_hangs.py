@@ -47,7 +47,9 @@ def test_it_survives_a_snapshot_and_resolves_when_steps_resume(stalled):
     findings += job.feed(diagnoser, 30)
     assert hang(findings).phase is Phase.ACTIVE
     job.is_stalled = False
-    assert hang(findings + job.feed(diagnoser, 20)).phase is Phase.RESOLVED
+    status = hang(findings + job.feed(diagnoser, 20))
+    assert status.phase is Phase.RESOLVED
+    assert status.impact.gpu_seconds_lost == pytest.approx(4 * 42, abs=3)
 
 
 def test_a_rank_that_is_stopped_inside_the_collective(stalled):

@@ -225,3 +225,14 @@ def test_a_servers_time_outside_its_model_counts_only_with_a_cause(blocked):
     job.ranks[0].handling, job.ranks[0].signals = 0.2, {host.IO_WAIT: blocked}
     causes = {finding.status.cause for finding in job.feed(diagnoser, 10)}
     assert causes == ({Cause.DISK_IO} if blocked else set())
+
+
+@pytest.mark.parametrize("growth", [0.015, 0.0005], ids=["at once", "creeping"])
+def test_a_rank_that_sleeps_for_no_known_reason_is_named_from_a_small_delay(learned, growth):
+    job, diagnoser = learned(ranks=2)
+    findings = []
+    for _ in range(60):
+        job.ranks[1].sleep = min(job.ranks[1].sleep + growth, 0.02)
+        findings += job.feed(diagnoser, 2)
+    status = only_status(findings)
+    assert (status.phase, status.cause, status.culprit.rank) == (Phase.ACTIVE, Cause.UNKNOWN, 1)

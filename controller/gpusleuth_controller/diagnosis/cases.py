@@ -1,10 +1,11 @@
 """What a cause is given to examine, and what it answers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from statistics import fmean, median_low, pstdev
+from statistics import fmean, median_low, stdev
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ from gpusleuth_core.signals import Form, Signal, scheduler, steps
 _LAGS = (0.0, 0.05, 0.1, 0.2, 0.4)  # Seconds by which a signal may lead the delay.
 _FEWEST_GROUPS, _GROUP_SECONDS = 6, 0.3
 _LEAD_IN = 5.0
-_OTHERS_COMPARED = 15
-_STANDARD_ERRORS = 3
+_OTHERS_COMPARED, _ENOUGH_WORKS = 15, 8
+_STANDARD_ERRORS = 6  # Neighbouring batches are alike, and many ranks give many chances.
 
 
 class Change(NamedTuple):
@@ -126,7 +127,7 @@ class Case:
         if self.peer:
             return Stretch(self.peer, self.slowdown.start, self.slowdown.end, self.kind)
         healthy = self.slowdown.reference
-        return Stretch(self.trail, healthy.start, healthy.end, self.kind)
+        return Stretch(self.trail, healthy.start, healthy.end, self.kind, healthy.spans)
 
     @property
     def has_baseline(self) -> bool:
@@ -152,6 +153,10 @@ class Case:
     def rise(self, signal: Signal) -> float:
         change = self.change(signal)
         return change.rise if change else 0.0
+
+    def while_busy(self, rate: float) -> float:
+        """A threshold per second of work, as one per second: a server may be mostly idle."""
+        return rate * self.slowdown.busy_share
 
     def share_of_time(self, phase: Signal) -> float:
         """A phase's growth, in seconds per second."""
@@ -190,29 +195,32 @@ class Case:
         return amounts[1] - amounts[0]
 
     @cached_property
+    def works(self) -> list[int]:
+        """Of the slowed steps. A large model's are sampled so seldom that it takes older ones."""
+        if len(self.during.works) >= _ENOUGH_WORKS:
+            return self.during.works
+        start = min(self.slowdown.since, self.slowdown.start)
+        return Stretch(self.trail, start, self.slowdown.end, self.kind).works
+
+    @cached_property
     def work_growth(self) -> float:
         """How many times as much it computes in a step; 1 unless that is beyond chance."""
-        before, during = self.before.works, self.during.works
-        if not (before and during):
-            return 1.0
-        usual = fmean(before)
-        chance = pstdev(before) * (1 / len(before) + 1 / len(during)) ** 0.5
-        # A single step says nothing of the scatter.
-        is_clear = before[1:] and fmean(during) - usual > _STANDARD_ERRORS * chance
-        return fmean(during) / usual if is_clear else 1.0
+        before, during = self.before.works, self.works
+        return fmean(during) / fmean(before) if _has_grown(before, during) else 1.0
 
     def work_excess(self) -> float:
         """The same, over and above the other ranks' growth."""
         if self.work_growth == 1:
             return 1.0
-        changes = [change for other in self.others if (change := other.change(steps.WORK))]
-        growths = [c.observed / c.baseline for c in changes if c.baseline]
+        pairs = [(other.before.works, other.works) for other in self.others]
+        growths = [fmean(during) / fmean(before) for before, during in pairs if before and during]
         return self.work_growth / max(median_low(growths), 1) if growths else 1.0
 
     def correlation(self, signal: Signal) -> float | None:
         """How closely step times follow a 100 Hz signal, from healthy to slow, at the best lag."""
         healthy_until = min(self.slowdown.reference.end, self.slowdown.start)
-        lead_in = Stretch(self.trail, healthy_until - _LEAD_IN, healthy_until, self.kind)
+        spans = self.slowdown.reference.spans
+        lead_in = Stretch(self.trail, healthy_until - _LEAD_IN, healthy_until, self.kind, spans)
         healthy = _in_groups(lead_in)
         groups = healthy + _in_groups(self.during)
         runs = [run for run in (*lead_in.runs(signal), *self.during.runs(signal)) if run[1]]
@@ -233,13 +241,28 @@ class Case:
         return max(map(at, _LAGS))
 
 
+def _has_grown(before: Sequence[int], during: Sequence[int]) -> bool:
+    if not (before[1:] and during) or fmean(during) <= fmean(before):
+        return False
+    sizes = set(before)
+    # A job with a few fixed sizes of batch needs no statistics to show a new one.
+    new = sum(work not in sizes for work in during)
+    if 3 * len(sizes) <= len(before) and new > max(len(during) / 2, 1):
+        return True
+    usual, now = (list(map(math.log, works)) for works in (before, during))
+    chance = stdev(usual) * (1 / len(usual) + 1 / len(now)) ** 0.5
+    return fmean(now) - fmean(usual) > _STANDARD_ERRORS * (1 + 5 / len(usual)) * chance
+
+
 def _in_groups(stretch: Stretch) -> list[tuple[float, float, float]]:
     """Start, end and pace of a few steps at a time: a prefetching loader delays only some."""
     groups: list[tuple[float, float, float]] = []
     paces: list[float] = []
+    previous = 0.0
     for first, last, step in stretch.steps:
-        if not paces:
-            start = first
+        if not paces or first - previous > _GROUP_SECONDS:
+            start, paces = first, []
+        previous = last
         paces.append((busy_ns(step) or 1) / SECOND_NS)
         if last - start >= _GROUP_SECONDS:
             groups.append((start, last, fmean(paces)))

@@ -12,7 +12,7 @@ import msgspec
 from gpusleuth_controller.diagnosis import unexplained
 from gpusleuth_controller.diagnosis.detect import Detector
 from gpusleuth_controller.diagnosis.explain import Verdict
-from gpusleuth_controller.diagnosis.incidents import Incident
+from gpusleuth_controller.diagnosis.incidents import MILD, Incident
 from gpusleuth_controller.diagnosis.opening import EVIDENCE_SECONDS, judge_slowdown, verdict_to_open
 from gpusleuth_controller.diagnosis.samples import Sample
 from gpusleuth_controller.diagnosis.slowdowns import SMALLEST_RATIO, Shape, Slowdown
@@ -23,6 +23,7 @@ from gpusleuth_core.batches import JobId, Step
 from gpusleuth_core.findings import Cause, Finding, Status, Symptom, resource_name
 
 _HISTORY_SECONDS = 20.0
+_SPELLS_SECONDS = 180.0
 _EVALUATION_SECONDS = 120.0  # For which a slowdown of training is taken to go on unseen.
 
 
@@ -33,6 +34,7 @@ class Cohort(msgspec.Struct):
     incident: Incident | None = None
     heard_at: float = 0.0
     ignores_before: float = 0.0  # The step that spans a hang is no sample of the job's pace.
+    mild_spells: list[tuple[float, Cause]] = []  # When the latest mild incidents opened.
 
     @property
     def period(self) -> float | None:
@@ -71,13 +73,23 @@ class Cohort(msgspec.Struct):
             detector.recent = [s for s in detector.recent if s.start >= incident.slow_until]
         return incident.resolve(now, remark)
 
+    def resume(self, at: float) -> None:
+        """After a hang."""
+        self.ignores_before = at
+        for detector in () if self.incident else self.detectors.values():
+            detector.recent = []
+
     def spans_needed(self, now: float) -> list[tuple[float, float]]:
         """Which of its ranks' frames may still be asked for."""
         detectors = self.detectors.values()
         steps = [sample.period for detector in detectors for sample in detector.recent[-3:]]
         references = [r for d in detectors if d.modes for r in (d.usual, d.best)]
+        references += [self.incident.reference] if self.incident else []
         history = max(_HISTORY_SECONDS, 15 * max(steps, default=0))
-        return [(now - history, now), *((r.start, r.end) for r in references)]
+        return [
+            (now - history, now),
+            *(s for r in references for s in r.spans or [(r.start, r.end)]),
+        ]
 
     def _status(self, verdict: Verdict, ranks: Sequence[Trail]) -> Status:
         is_uneven = verdict.case.slowdown.shape is Shape.SPIKES
@@ -95,11 +107,21 @@ class Cohort(msgspec.Struct):
                 name = resource_name(self.job.name, self.job.uid, self.key, round(slowdown.start))
                 finding = Finding(name, self.job, self._status(verdict, ranks))
                 self.incident = Incident.open(finding, slowdown, kind, gpus_of(ranks), now)
+                self.incident.comes_and_goes = self._is_relapse(verdict, now)
                 if slowdown.shape is Shape.FROM_BIRTH:  # What it has learned so far was sick.
                     self.detectors[kind] = Detector(recent=list(slowdown.samples))
+                else:
+                    detector.set_aside(slowdown)
                 return self.incident.finding
         detector.learn()
         return None
+
+    def _is_relapse(self, verdict: Verdict, now: float) -> bool:
+        if verdict.case.slowdown.ratio >= MILD:
+            return False
+        spells = [spell for spell in self.mild_spells if now - spell[0] < _SPELLS_SECONDS]
+        self.mild_spells = [*spells, (now, verdict.cause)]
+        return sum(cause is verdict.cause for _, cause in spells) >= 2
 
     def _follow(
         self, incident: Incident, ranks: Sequence[Trail], now: float, bar: Sensitivity
@@ -110,16 +132,20 @@ class Cohort(msgspec.Struct):
         shape = incident.shape
         slowdown = Slowdown(shape, detector.recent, incident.reference)
         slowdown = slowdown.latest(EVIDENCE_SECONDS[shape])
+        if shape is not Shape.SPIKES and slowdown.latest(1).ratio < slowdown.ratio**0.5:
+            slowdown = slowdown.latest(1)  # Evidence from before it let up says nothing of now.
+        is_superseded = False
         if _is_still_slow(slowdown, detector):
             verdict = judge_slowdown(slowdown, incident.kind, ranks)
             known, charge = incident.finding.status, verdict.charge
             is_explained = charge and (charge.is_measured or charge.cause is known.cause)
             goes_on = is_explained or _still_slow_without_cause(incident, verdict, bar)
-            if goes_on and not incident.is_another(verdict.cause):
-                has_news = charge or verdict.case.has_baseline
-                status = self._status(verdict, ranks) if has_news else known
+            status = self._status(verdict, ranks) if charge or verdict.case.has_baseline else known
+            is_superseded = bool(goes_on) and incident.is_another(status)
+            if goes_on and not is_superseded:
                 return incident.goes_on(slowdown, status, gpus_of(ranks), now)
-        return self.close(now) if incident.has_recovered(slowdown.end) else None
+        is_over = incident.has_recovered(slowdown.end, is_superseded=is_superseded)
+        return self.close(now) if is_over else None
 
 
 def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
@@ -131,6 +157,8 @@ def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
 
 def _still_slow_without_cause(incident: Incident, verdict: Verdict, bar: Sensitivity) -> bool:
     ratio = verdict.case.slowdown.ratio
+    if incident.finding.status.cause is Cause.UNKNOWN and unexplained.is_asleep(verdict.case):
+        return True
     if incident.shape is not Shape.STEP or unexplained.is_the_jobs_doing(verdict.case):
         return False
     if ratio < min(incident.ratio**0.5, bar.ratio_without_cause):

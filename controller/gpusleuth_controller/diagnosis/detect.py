@@ -31,11 +31,17 @@ _FEWEST_SPIKES, _SMALLEST_SPIKE = 3, 1.2
 _BEST_KEPT_SECONDS = 3600.0
 _SMALLEST_DRIFT, _DRIFT_SECONDS = 1.15, 6.0
 _SAMPLES_PER_DRIFT_LOOK = 6
+_FAINT_SECONDS, _SAMPLES_FOR_A_FAINT_LOOK = 4.2, 30
 _SMALLEST_WAIT_GAP, _YOUTH_SAMPLES = 0.1, 30
 
 
 def _last_run(samples: Sequence[Sample], is_slow: Callable[[Sample], bool]) -> list[Sample]:
     return list(itertools.takewhile(is_slow, reversed(samples)))[::-1]
+
+
+def _baseline(healthy: Sequence[Sample]) -> Reference:
+    count = max(len(last_seconds(healthy, _BASELINE_SECONDS)), _FIRST_FIT_SAMPLES)
+    return Reference.of(healthy[-count:])
 
 
 class Detector(msgspec.Struct):
@@ -56,7 +62,8 @@ class Detector(msgspec.Struct):
 
     def slowdowns(self, is_young: bool) -> Iterator[Slowdown]:
         """Each way in which the latest samples look slow, the plainest first."""
-        past = (self._step, self._spikes, self._drift, self._one_long_step) if self.modes else ()
+        looks = (self._step, self._spikes, self._drift, self._faint, self._one_long_step)
+        past = looks if self.modes else ()
         peers = (self._from_birth,) if is_young and len(self.learned) <= _YOUTH_SAMPLES else ()
         return filter(None, (look() for look in (*past, *peers)))
 
@@ -111,6 +118,16 @@ class Detector(msgspec.Struct):
         slowdown = Slowdown(Shape.DRIFT, run, best)
         return slowdown if run == samples and slowdown.ratio >= _SMALLEST_DRIFT else None
 
+    def _faint(self) -> Slowdown | None:
+        """In a noisy job a small slowdown shows only in the sum of several seconds."""
+        history = self.learned[-_SAMPLES_FOR_A_FAINT_LOOK:] + self.recent
+        samples = last_seconds(history, _FAINT_SECONDS)
+        if len(earlier := history[: -len(samples)]) < _FIRST_FIT_SAMPLES:
+            return None
+        slowdown = Slowdown(Shape.DRIFT, samples, _baseline(earlier))
+        chance = slowdown.reference.spread / len(samples) ** 0.5
+        return slowdown if slowdown.ratio > max(SMALLEST_RATIO, math.exp(2 * chance)) else None
+
     def _from_birth(self) -> Slowdown | None:
         samples = last_seconds(self.learned + self.recent, _DRIFT_SECONDS)
         is_uneven = median(sample.wait_gap for sample in samples) > _SMALLEST_WAIT_GAP
@@ -140,10 +157,16 @@ class Detector(msgspec.Struct):
         if self.unfitted >= interval and end - self.learned[0].start >= _FIRST_FIT_SECONDS:
             self.modes, self.unfitted = fit_modes(self.learned), 0
         if self.modes:
-            count = max(len(last_seconds(self.learned, _BASELINE_SECONDS)), _FIRST_FIT_SAMPLES)
-            self.usual = Reference.of(self.learned[-count:])
+            self.usual = _baseline(self.learned)
             if self.usual.pace <= self.best.pace or end - self.best.end > _BEST_KEPT_SECONDS:
                 self.best = self.usual
+
+    def set_aside(self, slowdown: Slowdown) -> None:
+        """Makes the recent samples those of the incident, and unlearns any of them."""
+        healthy = [sample for sample in self.learned if sample.start < slowdown.start]
+        if len(healthy) >= _FIRST_FIT_SAMPLES:
+            self.learned, self.usual = healthy, _baseline(healthy)
+        self.recent = list(slowdown.samples)
 
     def _cleared_until(self, end: float) -> float:
         until = end - _SETTLING_SECONDS

@@ -180,7 +180,7 @@ class Diagnoser:
         cohort.heard_at = now
         if resolved := self._state.hang.saw_movement(at, is_step=is_step, now=now):
             self._roster.departed.clear()
-            cohort.ignores_before = at
+            cohort.resume(at)
         return _present([resolved])
 
     def _follow_pace(self, trails: list[Trail], end: float, now: float) -> list[Finding]:

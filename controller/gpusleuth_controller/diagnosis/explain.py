@@ -13,6 +13,7 @@ from gpusleuth_core.findings import Alternative, Cause, Culprit
 from gpusleuth_core.plugins import modules_in
 
 _CONVICTING_PART, _JOINTLY_CONVICTING_PART, _SMALLEST_PART = 0.5, 0.65, 0.2  # Of the lost time.
+_WHOLE = 0.9
 _SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
 _WEAKEST_CORRELATION = 0.3
 
@@ -38,6 +39,11 @@ def _examiners() -> list[Callable[[Case], Charge | None]]:
 def _confidence(charge: Charge) -> int:
     correlation = 0.5 if charge.correlation is None else max(charge.correlation, 0)
     return round(98 * math.sqrt(min(max(charge.explained, 0), 1)) * (0.7 + 0.3 * correlation))
+
+
+def _stated(confidence: int) -> int:
+    """A cause that has convicted has also beaten the others, and is wrong about half as often."""
+    return (100 + confidence) // 2
 
 
 def _standing(charge: Charge) -> tuple[int, int, float]:
@@ -89,7 +95,7 @@ def judge(cases: Sequence[Case]) -> Verdict:
         culprit = culprit_in_common([c.trail for c in (guilty if best.is_local else cases)])
         if culprit.node:
             culprit = replace(culprit, nic=best.nic, gpu=best.gpu if len(guilty) == 1 else None)
-        verdict = Verdict(case, culprit, bool(suspects), best, _confidence(best), [])
+        verdict = Verdict(case, culprit, bool(suspects), best, _stated(_confidence(best)), [])
     else:
         culprit = culprit_in_common([suspect.trail for suspect in suspects])
         likeliest = suspects[0] if suspects else max(cases, key=lambda c: c.extra_computing() or 0)
@@ -100,11 +106,15 @@ def judge(cases: Sequence[Case]) -> Verdict:
 
 def _alternatives(verdict: Verdict, charges: Sequence[Charge]) -> list[Alternative]:
     """They share what confidence the verdict leaves."""
+    # Beside a grave fault, a lesser one is still worth knowing if it costs a tenth of a usual step.
+    smallest = _SMALLEST_PART / 2 / max(verdict.case.slowdown.ratio - 1, 1)
+    is_whole = verdict.charge and verdict.charge.explained >= _WHOLE
+    is_told_already = is_whole and verdict.cause in _SLOW_THE_LOADER
     others = {
         charge.cause: _confidence(charge)
         for charge in reversed(charges)
-        if charge.cause is not verdict.cause and charge.explained >= _SMALLEST_PART / 2
-        if not (charge.depth is Depth.PHASE and verdict.cause in _SLOW_THE_LOADER)
+        if charge.cause is not verdict.cause and charge.explained >= smallest
+        if not (charge.depth is Depth.PHASE and is_told_already)
     }
     scale = (100 - verdict.confidence) / max(sum(others.values()), 100)
     ranked = sorted(others, key=others.__getitem__, reverse=True)

@@ -6,12 +6,19 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis.slowdowns import Reference, Shape, Slowdown
-from gpusleuth_core.findings import Cause, Finding, Status, timestamp
+from gpusleuth_core.findings import Cause, Culprit, Finding, Status, timestamp
 
 _REFRESH_SECONDS = 10.0
 _REVISION_SECONDS = 3.0  # Another cause or culprit must hold for this long.
+_RELAPSE_SECONDS = 60.0
+MILD = 1.35  # Such a slowdown slips in and out of sight.
+_WORSE = 1.3
 _RECOVERY_SECONDS, _RECOVERY_SAMPLES = 3.0, 2
 _SPIKE_RECOVERY_SECONDS = 5.0
+
+
+def _doubts(status: Status) -> set[Cause]:
+    return {alternative.cause for alternative in status.alternatives}
 
 
 class Incident(msgspec.Struct):
@@ -25,6 +32,9 @@ class Incident(msgspec.Struct):
     slow_until: float
     gpu_seconds_lost: float = 0.0
     quiet_samples: int = 0
+    rival: tuple[Cause, Culprit] | None = None  # What the latest samples say instead.
+    rival_since: float = 0.0
+    comes_and_goes: bool = False
 
     @classmethod
     def open(cls, finding: Finding, slowdown: Slowdown, kind: int, gpus: int, now: float) -> Self:
@@ -54,28 +64,51 @@ class Incident(msgspec.Struct):
         self.slow_until, self.quiet_samples = slowdown.end, 0
         known = self.finding.status
         if (status.cause, status.culprit) == (known.cause, known.culprit):
-            self.confirmed_at = slowdown.end
-            # A window that reaches past the recovery would understate the incident.
-            is_steady = slowdown.samples[-1].pace > (slowdown.pace + slowdown.usual) / 2
-            if now - self.published_at < _REFRESH_SECONDS or not is_steady:
+            self.confirmed_at, self.rival = slowdown.end, None
+            is_news = bool(_doubts(status) - _doubts(known))
+            is_news = is_news or slowdown.ratio > _WORSE * self.ratio
+            interval = _REVISION_SECONDS if is_news else _REFRESH_SECONDS
+            if now - self.published_at < interval or self._is_letting_up(slowdown):
                 return None
         elif known.cause is not Cause.UNKNOWN or status.cause is Cause.UNKNOWN:
             patience = _REFRESH_SECONDS if status.cause is Cause.UNKNOWN else _REVISION_SECONDS
-            if slowdown.end - self.confirmed_at < max(patience, 2 * slowdown.pace):
+            if self.rival != (status.cause, status.culprit):
+                self.rival, self.rival_since = (status.cause, status.culprit), slowdown.end
+            is_lasting = slowdown.end - self.rival_since >= patience / 2
+            if (
+                slowdown.end - self.confirmed_at < max(patience, 2 * slowdown.pace)
+                or not is_lasting
+            ):
                 return None
         self.ratio, self.confirmed_at = slowdown.ratio, slowdown.end
         return self._publish(status, now)
 
-    def is_another(self, cause: Cause) -> bool:
-        """Slowness that returns with a different cause is the next incident."""
-        known = self.finding.status.cause
-        is_different = Cause.UNKNOWN is not known and cause is not known
-        return is_different and self.quiet_samples >= 2 * _RECOVERY_SAMPLES
+    def _is_letting_up(self, slowdown: Slowdown) -> bool:
+        """A window that reaches past the recovery would understate the incident."""
+        first, last = slowdown.samples[0].pace, slowdown.samples[-1].pace
+        if last < (slowdown.pace + slowdown.usual) / 2:
+            return True
+        is_short = len(slowdown.samples) <= 2 and slowdown.ratio**2 < self.ratio
+        return self.shape is not Shape.SPIKES and (is_short or first > _WORSE * slowdown.pace)
 
-    def has_recovered(self, until: float) -> bool:
-        """Counts one more healthy sample, which ended at `until`."""
+    def is_another(self, status: Status) -> bool:
+        """Slowness that goes on without this cause, or returns with another, is a new incident."""
+        known = self.finding.status
+        if known.cause is Cause.UNKNOWN:
+            return False
+        has_returned = self.quiet_samples >= 2 * _RECOVERY_SAMPLES
+        if status.cause is known.cause:
+            pids = {known.culprit.pid, status.culprit.pid} - {None}
+            return has_returned and len(pids) > 1 and not self.comes_and_goes
+        is_gone = known.cause not in _doubts(status)
+        return has_returned or (is_gone and status.cause is not Cause.UNKNOWN)
+
+    def has_recovered(self, until: float, *, is_superseded: bool) -> bool:
+        """Counts one more sample without this trouble, which ended at `until`."""
         self.quiet_samples += 1
         patience = _SPIKE_RECOVERY_SECONDS if self.shape is Shape.SPIKES else _RECOVERY_SECONDS
+        if self.comes_and_goes and not is_superseded and self.ratio < MILD:
+            patience = _RELAPSE_SECONDS
         is_lasting = until - self.slow_until >= patience
         return is_lasting and self.quiet_samples >= _RECOVERY_SAMPLES
 

@@ -15,6 +15,9 @@ from sklearn.mixture import GaussianMixture
 
 from gpusleuth_controller.diagnosis.samples import Sample
 
+# For good, because `catch_warnings` is not safe while other jobs are fitted in other threads.
+warnings.filterwarnings("ignore", category=ConvergenceWarning, module="sklearn")
+
 _MOST_MODES = 4
 _SAMPLES_PER_MODE = 10
 # No mode is narrower than this, in log pace and in shares of a step: less is never worth a mode.
@@ -42,8 +45,7 @@ def fit_modes(samples: Sequence[Sample]) -> list[Mode]:
     units = np.array([_PACE_UNIT, *[_MAKE_UP_UNIT] * len(samples[0].make_up)])
     points = np.array([(math.log(sample.pace), *sample.make_up) for sample in samples]) / units
     counts = range(1, min(_MOST_MODES, 1 + len(samples) // _SAMPLES_PER_MODE) + 1)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        mixtures = [_mixture(count).fit(points) for count in counts]
+    mixtures = [_mixture(count).fit(points) for count in counts]
     best = min(mixtures, key=lambda mixture: mixture.bic(points))
     labels = best.predict(points).tolist()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from gpusleuth_controller.diagnosis import unexplained
 from gpusleuth_controller.diagnosis.cases import Case, Depth
@@ -14,7 +15,9 @@ from gpusleuth_controller.diagnosis.tuning import Sensitivity
 from gpusleuth_core.signals import steps
 
 EVIDENCE_SECONDS = {**dict.fromkeys(Shape, 3.0), Shape.SPIKES: SPIKE_SECONDS}
-_SHORTEST_SECONDS = {Shape.STEP: 1.4, Shape.SPIKES: 1.4, Shape.DRIFT: 4.0, Shape.FROM_BIRTH: 4.0}
+_SHORTEST_SECONDS = {Shape.STEP: 1.4, Shape.SPIKES: 1.4, Shape.DRIFT: 3.4, Shape.FROM_BIRTH: 4.0}
+_PASSING_SECONDS = 1.15
+_PLAIN_PART = 0.65  # Of the lost time.
 _SHORTEST_PHASE = 2.4  # For a cause that says where the time went but not why: loaders hiccup.
 
 
@@ -26,6 +29,19 @@ def judge_slowdown(slowdown: Slowdown, kind: int, ranks: Sequence[Trail]) -> Ver
     return judge([Case(trail, slowdown, kind, peer) for trail in ranks])
 
 
+def _is_stark(slowdown: Slowdown, bar: Sensitivity) -> bool:
+    """Three clearly slow samples, which at full height would last longer than a passing burst."""
+    ratios = [sample.pace / slowdown.usual for sample in slowdown.samples]
+    if slowdown.shape is not Shape.STEP or len(ratios) < 3 or min(ratios) < bar.ratio**1.5:
+        return False
+    return slowdown.seconds * (fmean(ratios) - 1) / (max(ratios) - 1) > _PASSING_SECONDS
+
+
+def _is_plain(verdict: Verdict) -> bool:
+    charge = verdict.charge
+    return bool(charge and charge.depth >= Depth.MEASURED and charge.explained >= _PLAIN_PART)
+
+
 def verdict_to_open(
     slowdown: Slowdown, detector: Detector, kind: int, ranks: Sequence[Trail], bar: Sensitivity
 ) -> Verdict | None:
@@ -35,23 +51,19 @@ def verdict_to_open(
     latest = replace(slowdown, samples=slowdown.samples[is_mixed:]).latest(EVIDENCE_SECONDS[shape])
     is_brief = slowdown.lasting_seconds < _SHORTEST_SECONDS[shape]
     is_one_long_step = len(slowdown.samples) == 1 and slowdown.pace > _SHORTEST_SECONDS[shape]
-    if (is_brief and not is_one_long_step) or latest.ratio < bar.ratio:
+    is_stark = _is_stark(slowdown, bar)
+    if (is_brief and not (is_one_long_step or is_stark)) or latest.ratio < bar.ratio:
         return None
     if shape is Shape.STEP and slowdown.seconds < bar.seconds:
         return None
     verdict = judge_slowdown(latest, kind, ranks)
     charge, case = verdict.charge, verdict.case
+    if is_brief and is_stark:
+        return verdict if _is_plain(verdict) else None
     if is_brief:  # A checkpoint could show any other cause.
         return verdict if charge and charge.is_by_outsider else None
     if not (charge and charge.is_measured):
-        is_clear = (
-            shape is Shape.STEP
-            and unexplained.is_large(slowdown, detector.modes[0].spread, bar)
-            and not detector.is_known_mode(slowdown)
-            and not unexplained.is_the_jobs_doing(case)
-            and (charge or not unexplained.may_be_the_processor(case, bar))
-        )
-        return verdict if is_clear else None
+        return verdict if unexplained.is_worth_a_finding(verdict, slowdown, detector, bar) else None
     if charge.depth is Depth.PHASE and slowdown.lasting_seconds < _SHORTEST_PHASE:
         return None
     if shape in (Shape.STEP, Shape.SPIKES):
@@ -63,8 +75,7 @@ def verdict_to_open(
     ):
         return None  # Only a pipeline's first stage has a loader.
     # These can be there for other reasons, so the cause must have been there all along too.
-    earlier = replace(
-        slowdown, samples=last_seconds(slowdown.samples, 2 * EVIDENCE_SECONDS[shape])[:2]
-    )
+    samples = last_seconds(slowdown.samples, 2 * EVIDENCE_SECONDS[shape])
+    earlier = replace(slowdown, samples=samples[: max(len(samples) // 3, 2)])
     is_lasting = judge_slowdown(earlier, kind, ranks).cause is verdict.cause
     return verdict if is_lasting and (verdict.stands_out or shape is Shape.DRIFT) else None

@@ -14,6 +14,8 @@ from gpusleuth_controller.diagnosis.samples import Sample
 
 SMALLEST_RATIO = 1.10
 _SIGMA_PER_DEVIATION = 1.4826
+_ORDINARY = 1.5  # Times the usual pace.
+_SEAM = 0.2  # Seconds between samples that still follow each other.
 _LONGEST_GAP = 1.5  # Between the stretches in which a very fast job is measured.
 
 
@@ -31,13 +33,21 @@ class Reference(msgspec.Struct, frozen=True):
     start: float = 0.0
     end: float = 0.0
     spread: float = 0.0  # The standard deviation of log pace.
+    # Between start and end, without incidents, checkpoints and other kinds of step.
+    spans: tuple[tuple[float, float], ...] = ()
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Reference":
         """From medians, so that a checkpoint among the samples changes nothing."""
         pace = median(sample.pace for sample in samples)
         deviation = median(abs(math.log(sample.pace / pace)) for sample in samples)
-        return cls(pace, samples[0].start, samples[-1].end, _SIGMA_PER_DEVIATION * deviation)
+        spread = _SIGMA_PER_DEVIATION * deviation
+        spans: list[tuple[float, float]] = []
+        for sample in samples:
+            if sample.pace < pace * max(_ORDINARY, math.exp(3 * spread)):
+                joins = spans and sample.start - spans[-1][1] < _SEAM
+                spans.append((spans.pop()[0] if joins else sample.start, sample.end))
+        return cls(pace, samples[0].start, samples[-1].end, spread, tuple(spans))
 
 
 def last_seconds(samples: Sequence[Sample], seconds: float) -> list[Sample]:
@@ -46,9 +56,12 @@ def last_seconds(samples: Sequence[Sample], seconds: float) -> list[Sample]:
     return list(samples[-max(count, 2) :])
 
 
+def _steps_in(sample: Sample) -> float:
+    return max(sample.end - sample.start, sample.period) / sample.period
+
+
 def mean_pace(samples: Sequence[Sample]) -> float:
-    steps = [max(sample.end - sample.start, sample.period) / sample.period for sample in samples]
-    return fmean([sample.pace for sample in samples], steps)
+    return fmean([sample.pace for sample in samples], list(map(_steps_in, samples)))
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,7 @@ class Slowdown:
     shape: Shape
     samples: Sequence[Sample]
     reference: Reference
+    since: float = math.inf  # When it began, if that was before the first of these samples.
 
     @property
     def start(self) -> float:
@@ -74,7 +88,11 @@ class Slowdown:
         """Without its longest sample, which may be no more than a checkpoint."""
         lengths = [sample.end - sample.start for sample in self.samples]
         pauses = (later.start - one.end for one, later in itertools.pairwise(self.samples))
-        return sum(lengths) - max(lengths) + sum(min(pause, _LONGEST_GAP) for pause in pauses)
+        return (
+            sum(lengths)
+            - max(lengths)
+            + sum(min(p, _LONGEST_GAP) for p in pauses if p < 3 * _LONGEST_GAP)
+        )
 
     @cached_property
     def usual(self) -> float:
@@ -95,14 +113,26 @@ class Slowdown:
         return self.pace / self.usual
 
     @property
+    def is_unbroken(self) -> bool:
+        return min(sample.pace for sample in self.samples) > self.usual * SMALLEST_RATIO**0.5
+
+    @property
     def lost_per_step(self) -> float:
         return self.pace - self.usual
 
     @cached_property
+    def busy_share(self) -> float:
+        """All of the time, except in a server that waits for requests."""
+        return sum(s.pace * _steps_in(s) for s in self.samples) / sum(
+            s.period * _steps_in(s) for s in self.samples
+        )
+
+    @cached_property
     def lost_share(self) -> float:
-        """Seconds lost per second. A server loses none while it has no request."""
-        busy = median(sample.pace / sample.period for sample in self.samples)
-        return busy * self.lost_per_step / self.pace
+        """Seconds lost per second."""
+        return self.busy_share * self.lost_per_step / self.pace
 
     def latest(self, seconds: float) -> "Slowdown":
-        return replace(self, samples=last_seconds(self.samples, seconds))
+        return replace(
+            self, samples=last_seconds(self.samples, seconds), since=min(self.since, self.start)
+        )

@@ -1,10 +1,11 @@
 """Reads a rank's signals over a stretch of time. What was not measured is None, never zero."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from statistics import fmean
+from statistics import fmean, median
 
+from gpusleuth_controller.diagnosis.samples import busy_ns
 from gpusleuth_controller.diagnosis.trails import Frame, Trail
 from gpusleuth_core.batches import SECOND_NS, TICK_NS, Step
 from gpusleuth_core.signals import Form, Signal, all_signals, gpu, steps
@@ -24,11 +25,25 @@ def _values(frame: Frame, signal: Signal, subject: str | None) -> list[float]:
 
 
 class Stretch:
-    def __init__(self, trail: Trail, start: float, end: float, kind: int) -> None:
+    def __init__(
+        self,
+        trail: Trail,
+        start: float,
+        end: float,
+        kind: int,
+        spans: Sequence[tuple[float, float]] = (),
+    ) -> None:
+        """With `spans`, only those parts of it count."""
         self._trail, self._kind, self.start, self.end = trail, kind, start, end
-        self.frames = self._frames(start, end)
+        self._spans = spans
+        frames = self._frames(start, end)
+        self.frames = [frame for frame in frames if self._counts(frame.start, frame.end)] or frames
         self.seconds = sum(frame.end - frame.start for frame in self.frames)
         self._means: dict[tuple[str, str | None], float | None] = {}
+
+    def _counts(self, first: float, last: float) -> bool:
+        middle = (first + last) / 2
+        return not self._spans or any(start <= middle <= end for start, end in self._spans)
 
     def _frames(self, start: float, end: float) -> list[Frame]:
         return [frame for frame in self._trail.frames if frame.end > start and frame.start < end]
@@ -41,11 +56,14 @@ class Stretch:
             for frame in self._frames(self.start - 1, self.end + 1)
             for first, last, step in frame.steps
             if step.kind == self._kind and self.start <= (first + last) / 2 <= self.end
+            if self._counts(first, last)
         ]
 
     @cached_property
     def works(self) -> list[int]:
-        return [step.work for _, _, step in self.steps if step.work]
+        """Without the odd long step, which may hold a short evaluation."""
+        longest = 3 * median([busy_ns(step) for _, _, step in self.steps] or [0])
+        return [step.work for _, _, step in self.steps if step.work and busy_ns(step) <= longest]
 
     def mean(self, signal: Signal, subject: str | None = None) -> float | None:
         """Seconds per step, an amount per second, or else the mean. By default, of all subjects."""
@@ -76,7 +94,7 @@ class Stretch:
         for frame in self._frames(self.start - _HOLD, self.end):
             if values := _values(frame, signal, subject):
                 held, held_until = fmean(values), frame.end + _HOLD
-            if self.start < frame.end <= held_until:
+            if self.start < frame.end <= held_until and self._counts(frame.start, frame.end):
                 yield held
 
     def runs(

@@ -8,20 +8,50 @@ high, and it comes down only where the processor's speed cannot be the reason.
 import math
 
 from gpusleuth_controller.diagnosis.cases import Case
-from gpusleuth_controller.diagnosis.slowdowns import Slowdown
+from gpusleuth_controller.diagnosis.detect import Detector
+from gpusleuth_controller.diagnosis.explain import Verdict
+from gpusleuth_controller.diagnosis.slowdowns import Shape, Slowdown
 from gpusleuth_controller.diagnosis.tuning import Sensitivity
 from gpusleuth_core.signals import scheduler, steps
 
-_SHORTEST_SECONDS = 4.0
+_SHORTEST_SECONDS, _SHORTEST_DRIFT = 4.0, 5.5
 _FEWEST_SAMPLES = 4
 _SPREADS = 4
+_SHORTEST_SLEEP = 0.1  # Of a step.
 
 
-def is_large(slowdown: Slowdown, spread: float, bar: Sensitivity) -> bool:
-    return (
-        slowdown.seconds >= _SHORTEST_SECONDS
-        and len(slowdown.samples) >= _FEWEST_SAMPLES
-        and slowdown.ratio >= max(bar.ratio_without_cause, math.exp(_SPREADS * spread))
+def is_worth_a_finding(
+    verdict: Verdict, slowdown: Slowdown, detector: Detector, bar: Sensitivity
+) -> bool:
+    """The verdict is on the last seconds of the slowdown."""
+    case = verdict.case
+    is_long = slowdown.seconds >= _SHORTEST_SECONDS and len(slowdown.samples) >= _FEWEST_SAMPLES
+    if not is_long or is_the_jobs_doing(case):
+        return False
+    if slowdown.shape is Shape.DRIFT:  # The modes have drifted along with it.
+        is_lasting = slowdown.seconds > _SHORTEST_DRIFT and slowdown.is_unbroken
+        return is_lasting and is_asleep(case)
+    if slowdown.shape is not Shape.STEP or detector.is_known_mode(slowdown):
+        return False
+    smallest = max(bar.ratio_without_cause, math.exp(_SPREADS * detector.modes[0].spread))
+    is_large = slowdown.ratio >= smallest
+    return is_asleep(case) or (
+        is_large and bool(verdict.charge or not may_be_the_processor(case, bar))
+    )
+
+
+def is_asleep(case: Case) -> bool:
+    """The others wait for a rank that neither runs nor wants to, which no processor explains."""
+    before, during = case.before.own_time(), case.during.own_time()
+    computing = case.extra_computing()
+    if not (case.stands_out and case.others and before and during) or computing is None:
+        return False
+    asleep = during - before - computing - case.per_step(scheduler.RUN_DELAY)
+    # A loader has its own rules, and checkpoints fall in only some steps.
+    asleep -= max(case.rise(steps.DATA), 0)
+    slowdown = case.slowdown
+    return slowdown.is_unbroken and asleep >= max(
+        0.6 * slowdown.lost_per_step, _SHORTEST_SLEEP * slowdown.usual
     )
 
 

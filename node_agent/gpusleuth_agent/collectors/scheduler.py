@@ -118,7 +118,8 @@ class SchedulerCollector(Collector):
             return signals.AGENT
         if not (taker.pid and self._targets.may_name(victim.job, taker.pid)):
             return _UNNAMED
-        command = (taker.name or procfs.read(taker.pid, "comm").strip()).decode(errors="replace")
+        # If the pid lives, the permission is for whoever has it now, and so must the name be.
+        command = (procfs.read(taker.pid, "comm").strip() or taker.name).decode(errors="replace")
         return f"pid {taker.pid} ({printable(command)})"
 
     def _collect_cpus(self, window: Window) -> None:

@@ -15,7 +15,7 @@ _SMALLEST_RISE = 0.04
 
 def examine(case: Case) -> Charge | None:
     throttled = case.change(host.THROTTLED)
-    if throttled is None or throttled.rise < _SMALLEST_RISE:
+    if throttled is None or throttled.rise < case.while_busy(_SMALLEST_RISE):
         return None
     held_up = max(case.rise(scheduler.RUN_DELAY), 0) + max(case.share_of_time(steps.DATA), 0)
     limit = case.during.mean(host.CPU_LIMIT)

@@ -22,7 +22,7 @@ def blocked_share(case: Case) -> float:
 
 def examine(case: Case) -> Charge | None:
     blocked = blocked_share(case)
-    if blocked < _SMALLEST_RISE:
+    if blocked < case.while_busy(_SMALLEST_RISE):
         return None
     signal = max(host.IO_WAIT, host.HELPER_IO_WAIT, key=case.rise)
     busiest = case.most_risen(host.DISK_BUSY)

@@ -16,7 +16,7 @@ _SMALLEST_RISE = 0.05
 def examine(case: Case) -> Charge | None:
     device = case.gpu
     used = case.change(gpu.NEIGHBOUR_UTILIZATION, device) if device else None
-    if used is None or used.rise < _SMALLEST_RISE:
+    if used is None or used.rise < case.while_busy(_SMALLEST_RISE):
         return None
     named = [e.details for _, e in case.trail.events(gpu.NEIGHBOUR) if "pid" in e.details]
     taker = f"pid {named[-1]['pid']}" if named else "a process of another workload"

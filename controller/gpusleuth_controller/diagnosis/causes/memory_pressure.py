@@ -20,16 +20,16 @@ def examine(case: Case) -> Charge | None:
     usual = case.before.mean(host.CGROUP_RECLAIM) or 0
     # Clean pages are freed in no time, and cost only when they are missed.
     is_thrashing = all(
-        (change := case.change(signal)) and change.rise > max(_FEWEST_EVENTS, change.baseline or 0)
+        (change := case.change(signal))
+        and change.rise > max(case.while_busy(_FEWEST_EVENTS), change.baseline or 0)
         for signal in (host.MEMORY_LIMIT_HITS, host.MAJOR_FAULTS)
     )
-    if not is_thrashing and at_limit + on_node < max(_SMALLEST_RISE, usual):
+    if not is_thrashing and at_limit + on_node < max(case.while_busy(_SMALLEST_RISE), usual):
         return None
     # Helpers that fault and reclaim take the rank's CPU as they do so.
     crowded_out = max(case.rise(scheduler.RUN_DELAY) - case.rise(scheduler.NEIGHBOUR_DELAY), 0)
-    lost = (
-        at_limit + on_node + crowded_out + max(blocked_share(case), case.share_of_time(steps.DATA))
-    )
+    fetching = case.share_of_time(steps.DATA) + case.share_of_time(steps.HANDLING)
+    lost = at_limit + on_node + crowded_out + max(blocked_share(case), fetching)
     is_limited = is_thrashing or at_limit >= on_node
     signal = host.CGROUP_RECLAIM if is_limited else host.DIRECT_RECLAIM
     shortage = "has reached its memory limit" if is_limited else "is on a node that lacks memory"

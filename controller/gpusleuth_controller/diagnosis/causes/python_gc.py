@@ -13,7 +13,7 @@ _SMALLEST_RISE = 0.04
 
 def examine(case: Case) -> Charge | None:
     paused = case.change(python.GC_PAUSED)
-    if paused is None or paused.rise < _SMALLEST_RISE:
+    if paused is None or paused.rise < case.while_busy(_SMALLEST_RISE):
         return None
     return Charge(
         Cause.PYTHON_GC,

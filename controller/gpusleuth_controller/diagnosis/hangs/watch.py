@@ -45,13 +45,18 @@ class HangWatch(msgspec.Struct):
     longest_pause: float = 0.0  # Of those that were no hang.
     published_at: float = 0.0
     opened_at: float = 0.0
+    gpus: int = 0
 
     def saw_movement(self, at: float, *, is_step: bool, now: float) -> Finding | None:
         if self.finding:
             # Starting up again takes collectives too, but only a step is recovery.
             if not is_step or at < self.opened_at:
                 return None
-            self.moved_at = at
+            lost = Impact(gpu_seconds_lost=round((at - self.moved_at) * self.gpus))
+            status = replace(
+                self.finding.status, impact=lost if self.gpus else self.finding.status.impact
+            )
+            self.finding, self.moved_at = replace(self.finding, status=status), at
             return self.close(now)
         if self.moved_at:
             self.longest_pause = max(self.longest_pause, at - self.moved_at)
@@ -141,7 +146,7 @@ class HangWatch(msgspec.Struct):
             action=reason.action,
         )
         name = resource_name(self.job.name, self.job.uid, "hang", round(self.moved_at))
-        self.opened_at = self.opened_at if known else now
+        self.opened_at, self.gpus = self.opened_at if known else now, gpus_of(ranks)
         self.finding, self.published_at = Finding(name, self.job, status), now
         return self.finding
 

@@ -28,6 +28,7 @@ _ATTRIBUTE = struct.Struct("HH")
 _LINK = struct.Struct("BxHiII")
 _QDISC = struct.Struct("BxxxiIII")
 _STATS = struct.Struct("BxxxII")
+_MOST_NEWS = 2000
 
 
 class Link(NamedTuple):
@@ -145,7 +146,7 @@ class Netlink:
     def news(self) -> News | None:
         """What happened since the last call. None if some of it was lost."""
         news, is_whole = News([], set()), True
-        while True:
+        for _ in range(_MOST_NEWS):  # A pod that may change its links must not hold this thread.
             try:
                 data = self._news.recv(65536)
             except BlockingIOError:
@@ -162,6 +163,7 @@ class Netlink:
                 # The answer to `queue` is announced too, and must not prompt the next question.
                 elif kind == _NEW_QDISC and b"noqueue" not in body:
                     news.queues.add(_QDISC.unpack_from(body)[1])
+        return None
 
     def traffic(self, number: int) -> Traffic | None:
         for body in self._ask(_GET_STATS, 0, _STATS.pack(0, number, 1)):  # IFLA_STATS_LINK_64
