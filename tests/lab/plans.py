@@ -16,11 +16,10 @@ SETS = {
     "transformer pipeline sharded server transformer pipeline sharded "
     "(server) (transformer) (pipeline)",
     "stand-ins": "accelerated",
-    "healthy": "(transformer) (cnn) (pipeline) (classifier)",
+    "healthy": "(transformer) (cnn) (pipeline) (classifier) (sharded) (server)",
 }
 _RUN_SECONDS = 160  # From the first step.
-# The "healthy" set's runs are long, and light enough to run side by side.
-_HEALTHY_SECONDS, _HEALTHY_SLACK = 2700, 12
+_HEALTHY_SECONDS = 600
 _SHAPE_SECONDS = {"spikes": 10, "drift": 16, "first-step": 14, "innocent": 5, "restart": 6}
 _SHARE_SHAPED = 0.35
 
@@ -138,6 +137,5 @@ def plans(set_name, seed):
         plan = deal(f"{seed}-{number:02}-{workload.name}", workload)
         if set_name == "healthy":
             pause = _HEALTHY_SECONDS / (len(plan.episodes) + 1)
-            slack = workload._replace(slack=_HEALTHY_SLACK)
-            plan = plan._replace(workload=slack, lead_in=pause, rest=pause)
+            plan = plan._replace(lead_in=pause, rest=pause)
         yield plan

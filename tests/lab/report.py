@@ -177,11 +177,6 @@ def _mistakes(run):
         yield f"{report.at - zero:.1f}", "a fault that has its own finding", _words(report.status)
 
 
-def _mistakes_table(runs):
-    mistakes = [(run.name, *mistake) for run in runs for mistake in _mistakes(run)]
-    return _table("Misses and false findings", ["Recording", "Seconds", "Truth", "Said"], mistakes)
-
-
 def _section(heading, runs, is_quick):
     trials = _trials(runs)
     weak = sum(bool(e.causes) and not e.is_trial for run in runs for e in run.truth.episodes)
@@ -200,7 +195,8 @@ def _section(heading, runs, is_quick):
     yield _calibration(runs)
     if not is_quick:
         yield _comparison(runs)
-    yield _mistakes_table(runs)
+    mistakes = [(run.name, *mistake) for run in runs for mistake in _mistakes(run)]
+    yield _table("Misses and false findings", ["Recording", "Seconds", "Truth", "Said"], mistakes)
 
 
 def _left_out(runs):
@@ -218,30 +214,11 @@ def _left_out(runs):
     return _table("Other processes were busy", columns, rows)
 
 
-def _long_runs(runs):
-    """They share the machine, so none is left out for that."""
-    rows = [
-        (
-            run.name,
-            f"{healthy_seconds(run.truth) / 60:.1f}",
-            f"{run.truth.load(run.truth.start, run.truth.end)[0]:.2f}",
-            len(run.score.false_findings),
-        )
-        for run in runs
-    ]
-    yield "## Long healthy runs"
-    columns = ["Recording", "Healthy minutes", "Cores used by outsiders", "False findings"]
-    yield _table("Side by side", columns, rows)
-    yield _mistakes_table(runs)
-
-
 def report(truth_paths, is_quick=False):
     runs, parts = [replay(path) for path in truth_paths], []
-    paced, runs = ([run for run in runs if run.truth.is_paced == side] for side in (True, False))
     for heading, stand_ins in (("Real faults", False), ("Faults through stand-ins", True)):
         kept = [r for r in runs if r.truth.stand_ins == stand_ins and not r.truth.was_disturbed]
         parts += _section(heading, kept, is_quick or stand_ins) if kept else []
-    parts += _long_runs(paced) if paced else []
     if disturbed := [run for run in runs if run.truth.was_disturbed]:
         parts += ["## Runs left out", _left_out(disturbed)]
     return "\n\n".join(parts)

@@ -128,7 +128,6 @@ class Rig:
 
     def _command(self, rank):
         variables = {"LAB_RUN": self.folder, "LAB_DATA": DATA, "LAB_VOLUME": self.volumes[rank]}
-        variables["LAB_SLACK"] = self.workload.slack
         if self.hardware:
             variables["LAB_CUDA"] = libcuda()
         if self.workload.ranks > 1:

@@ -135,7 +135,6 @@ def record(plan, folder):
             run.perform()
         job = plan.workload.name, plan.workload.ranks, plan.workload.has_stand_ins
         truth = Truth(*job, start, time.time(), plan.episodes, run.rig.steps(), loads)
-        truth.is_paced = plan.workload.slack > 1
         shutil.copy(run.rig.folder / "recording", folder / f"{plan.name}.rec")
         shutil.copy(run.rig.folder / "findings", folder / f"{plan.name}.live.jsonl")
     for episode in truth.episodes:

@@ -69,7 +69,6 @@ class Truth(msgspec.Struct):
     episodes: list[Episode]
     steps: list[Step]
     loads: list[Load]
-    is_paced: bool = False
 
     def delay(self, start, end):
         """By what share steps in that time were longer than healthy ones of their kind nearby."""

@@ -12,7 +12,6 @@ class Workload(NamedTuple):
     loaders: tuple[int, ...]  # Ranks that have a DataLoader.
     workers: int = 0
     has_stand_ins: bool = False
-    slack: float = 1  # How many times less CPU it uses than at full speed.
 
 
 _BOTH = (0, 1)

@@ -9,7 +9,7 @@ from torch import nn
 
 from lab.jobs import harness, inputs
 
-_MEAN_RATE, _TIDE_SECONDS = 16 / harness.SLACK, 23
+_MEAN_RATE, _TIDE_SECONDS = 16, 23
 _LONGEST_QUEUE = 0.3
 
 layers = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3)]

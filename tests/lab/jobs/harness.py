@@ -13,9 +13,6 @@ from lab.orders import Orders
 
 RANK = int(os.environ.get("RANK", 0))
 DATA = Path(os.environ["LAB_DATA"])
-# Above 1, the job leaves most of its CPU idle, as one that waits for a GPU or for requests does.
-SLACK = float(os.environ["LAB_SLACK"])
-_DEVICE_SECONDS_PER_SLACK = 0.04
 _RUN = Path(os.environ["LAB_RUN"])
 orders = Orders(_RUN / f"orders{RANK}")
 _log = (_RUN / f"steps{RANK}").open("a", buffering=1)
@@ -61,11 +58,6 @@ def forward(module, inputs):
     return module(inputs)[:rows]
 
 
-def wait_for_device():
-    if SLACK > 1:
-        time.sleep((SLACK - 1) * _DEVICE_SECONDS_PER_SLACK)
-
-
 def stray():
     """Just before a collective: on orders, calls another one, as a rank-dependent branch would."""
     if orders["stray"] == 1:
@@ -79,7 +71,6 @@ def stray():
 def train(model, optimizer, inputs, labels):
     churn()
     optimizer.zero_grad()
-    wait_for_device()
     loss = torch.nn.functional.cross_entropy(forward(model, inputs), labels)
     stray()
     loss.backward()

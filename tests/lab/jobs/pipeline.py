@@ -51,7 +51,6 @@ for _ in harness.steps():
     with harness.timed("train"):
         harness.churn()
         optimizer.zero_grad()
-        harness.wait_for_device()
         run_stage()
         squares = sum(weights.grad.square().sum() for weights in model.parameters())
         harness.stray()

@@ -10,7 +10,7 @@ from torch import nn
 from lab.jobs import harness, inputs
 
 _WIDTH, _TOKENS = 48, 64
-_STEPS_PER_EVALUATION, _STEPS_PER_CHECKPOINT = (round(n / harness.SLACK**0.5) for n in (330, 240))
+_STEPS_PER_EVALUATION, _STEPS_PER_CHECKPOINT = 330, 240
 
 
 class Classifier(nn.Module):
