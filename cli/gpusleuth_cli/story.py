@@ -11,6 +11,7 @@ from gpusleuth_core.signals import all_signals, steps
 from gpusleuth_core.timelines import PHASES, Timeline, Values, unpack
 
 _FEWEST_HEALTHY_COLUMNS = 3
+_HEALTHY_SPREAD = 1.3
 
 
 class Exhibit(NamedTuple):
@@ -127,8 +128,13 @@ class Story:
             return []
         ends = (time + self.timeline.width for time in self.timeline.times)
         columns = [column for column, end in enumerate(ends) if end <= self.started]
-        is_enough = len(_present(self.timeline.step, columns)) >= _FEWEST_HEALTHY_COLUMNS
-        return columns if is_enough else []
+        step = self.timeline.step
+        paces = sorted(_present(step, columns))
+        if len(paces) < _FEWEST_HEALTHY_COLUMNS:
+            return []
+        # A checkpoint or an earlier incident is not what is usual.
+        bar = _HEALTHY_SPREAD * paces[len(paces) // 4]
+        return [column for column in columns if 0 < (step[column] or 0) <= bar]
 
     @cached_property
     def during(self) -> list[int]:
@@ -141,6 +147,13 @@ class Story:
             return since
         bar = (median(healthy) + fmean(_present(step, since))) / 2
         return [n for n in since if (step[n] or 0) >= bar] or since
+
+    def peak(self, *series: Values) -> float:
+        """The top of a chart. Something larger that came earlier must not flatten the incident."""
+        times = self.timeline.times if self.timeline else []
+        since = [column for column, time in enumerate(times) if time >= (self.started or 0)]
+        columns = [*self.before, *since] if self.before else range(len(times))
+        return max((value for values in series for value in _present(values, columns)), default=0)
 
     def usual(self, values: Values) -> float | None:
         return median(healthy) if (healthy := _present(values, self.before)) else None

@@ -25,10 +25,6 @@ def sparkline(values: Values, top: float, per_mark: int = 1, blocks: str = _BLOC
     return "".join(marks)
 
 
-def _top(*series: Values) -> float:
-    return max((value for values in series for value in values if value is not None), default=0)
-
-
 class _Teller:
     def __init__(self, story: Story, is_wide: bool) -> None:
         self._story, self._is_wide, self._console = story, is_wide, terminal()
@@ -86,12 +82,12 @@ class _Teller:
     def _chart(self, exhibit: Exhibit) -> str:
         item = exhibit.evidence
         if exhibit.values:
-            top = max(_top(exhibit.values), item.baseline or 0)
+            top = max(self._story.peak(exhibit.values), item.baseline or 0)
             return sparkline(exhibit.values, top, self._per_mark, self._blocks)
         if item.baseline is None:
             return ""
         pair: Values = [item.baseline, item.observed]
-        return " to ".join(sparkline(pair, _top(pair), blocks=self._blocks))
+        return " to ".join(sparkline(pair, max(item.baseline, item.observed), blocks=self._blocks))
 
     def _evidence(self) -> None:
         story, exhibits, remark = self._story, self._story.exhibits, ""
@@ -111,7 +107,8 @@ class _Teller:
             self._say(story.why_no_charts, style="dim")
 
     def _ranks(self, timeline: Timeline) -> None:
-        story, rows, top = self._story, timeline.own_time, _top(*timeline.own_time.values())
+        story, rows = self._story, timeline.own_time
+        top = story.peak(*rows.values())
         if len(rows) < 2 or not top:
             return
         self._section("Each rank's own time per step", "  without waits for peers or the GPU")

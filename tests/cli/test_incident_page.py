@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpusleuth_cli.incident_page import render
+from gpusleuth_cli.story import Story
 from gpusleuth_core.findings import Culprit, Evidence
 from gpusleuth_core.timelines import unpack
 from support.command_line import assert_refused
@@ -39,6 +40,14 @@ def test_only_the_culprits_row_and_the_whole_step_are_hot():
     assert max(shades["rank 1"][:12]) <= 1 and min(shades["rank 1"][15:21]) >= 5
 
 
+def test_an_earlier_incident_is_not_taken_for_usual_and_flattens_no_chart():
+    finding = neighbour_incident()[-1]
+    timeline = unpack(finding.timeline)
+    step = [5.0] * 8 + timeline.step[8:]
+    story = Story(replace(finding, timeline=replace(timeline, step=step).packed()))
+    assert (story.usual(step), story.peak(step)) == pytest.approx((0.105, 0.205), rel=0.05)
+
+
 def test_a_jobs_words_stay_text():
     page = render(HOSTILE, [hostile_finding(), full_finding()])
     assert "<script" not in page and "\x1b" not in page and page.count("&lt;script&gt;") > 10
@@ -67,7 +76,18 @@ def test_the_page_never_replaces_its_source(cli, tmp_path):
     assert out.read_text() == before
 
 
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, timeout=0)
+
+
 @pytest.mark.long
+@pytest.mark.timeout(900)
 class TestInABrowser:
     # The text that overflows its chart or the page, or lies on other text.
     MISPLACED = """() => [...document.querySelectorAll('svg')].flatMap(svg => {
@@ -80,21 +100,13 @@ class TestInABrowser:
         ).map(([text]) => text.textContent);
     })"""
 
-    @pytest.fixture(scope="class")
-    def browser(self):
-        if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-            pytest.skip("Chromium is not installed")
-        from playwright.sync_api import sync_playwright
-
-        with sync_playwright() as playwright:
-            yield playwright.chromium.launch(executable_path=program)
-
     @pytest.fixture
     def show(self, browser, tmp_path):
         def show(finding, width=1200, scheme="light"):
             (tmp_path / "page.html").write_text(render("title", [finding]))
             size, events = {"width": width, "height": 900}, []
             page = browser.new_page(viewport=size, color_scheme=scheme, offline=True)
+            page.set_default_timeout(0)  # The test's own limit is enough.
             for kind in ("request", "console", "dialog", "pageerror"):
                 page.on(kind, lambda event, kind=kind: events.append(kind))
             page.goto((tmp_path / "page.html").as_uri())

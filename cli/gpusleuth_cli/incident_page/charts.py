@@ -64,10 +64,6 @@ class Bar(NamedTuple):
     parts: list[tuple[str, float, str]]  # A phase, its percentage of the longest bar, and its time.
 
 
-def _peak(values: Values) -> float:
-    return max((value for value in values if value is not None), default=0)
-
-
 def _short(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
 
@@ -145,11 +141,11 @@ class Charts:
 
     def plots(self) -> Iterator[Plot]:
         story, step = self._story, self._timeline.step
-        delay_top = _peak(step) or 1
+        delay_top = story.peak(step) or 1
         lines = [line for line in self._timeline.signals if line.signal in story.signal_values]
         for line in lines[:_MOST_PLOTS]:
             usual = self._baseline(line.signal)
-            top = max(_peak(line.values), usual or 0) or 1
+            top = max(story.peak(line.values), usual or 0) or 1
             yield Plot(
                 title=f"{line.signal} of {line.subject}" if line.subject else line.signal,
                 meaning=story.meaning_of(line.signal),
@@ -167,7 +163,7 @@ class Charts:
         for is_known, group in itertools.groupby(enumerate(values), lambda v: v[1] is not None):
             if not is_known:
                 continue
-            run = [(n, _PLOT_HEIGHT * (1 - max(value or 0, 0) / top)) for n, value in group]
+            run = [(n, _PLOT_HEIGHT * (1 - min(max(value or 0, 0) / top, 1))) for n, value in group]
             parts.append(
                 f"M{self._left(run[0][0]):.1f} {_PLOT_HEIGHT if is_filled else run[0][1]:.1f}"
             )
