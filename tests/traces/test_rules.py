@@ -90,6 +90,18 @@ class TestASynchronisation:
         [found] = diagnosed(training(reads_and_later_pauses, host_time=5))
         assert lost(found) == pytest.approx(6 * 1030, rel=0.05)
 
+    def test_in_every_step_is_not_excused_by_a_loader_that_costs_nothing(self, diagnosed):
+        def reads_and_later_pauses(toy, step, layer):
+            if layer == 1:
+                toy.item()
+            toy.pause(1800 * (layer == 2))
+
+        def loads(toy, step):
+            toy.load_batch(3000)
+
+        [found] = diagnosed(training(reads_and_later_pauses, loads, host_time=5))
+        assert "aten::item" in found.summary
+
     def test_in_every_step_is_not_blamed_for_a_long_collective(self, diagnosed):
         def reduces(toy):
             toy.launch("all_reduce", ALL_REDUCE, 50_000, SIDE, not_before=toy.free[MAIN])

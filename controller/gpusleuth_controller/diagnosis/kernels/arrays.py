@@ -22,6 +22,11 @@ class Coverage:
         self._before = np.cumsum(self._lengths) - self._lengths
         self.total = float(self._lengths.sum())
 
+    def __or__(self, other: "Coverage") -> "Coverage":
+        starts = np.r_[self._starts[1:], other._starts[1:]]
+        ends = starts + np.r_[self._lengths[1:], other._lengths[1:]]
+        return Coverage(np.rec.fromarrays([starts, ends], names="start,end"))
+
     def _until(self, time: ArrayLike) -> Any:
         at = np.searchsorted(self._starts, time, "right") - 1
         return self._before[at] + np.minimum(time - self._starts[at], self._lengths[at])

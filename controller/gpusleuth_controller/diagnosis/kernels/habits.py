@@ -71,15 +71,15 @@ def _is_costly(graph: Graph, costs: list[Cost]) -> bool:
 
 
 def _starved(graph: Graph, waits: list[Wait], loading: Coverage) -> list[float]:
-    """How long each wait's device had nothing queued, until the next wait."""
+    """How long each wait's device had nothing queued until the next wait, but for the loader."""
     followers = np.array([wait.follower for wait in waits])
     starts = np.array([wait.start for wait in waits])
     ends = np.minimum(np.r_[starts[1:], graph.issued.max()], starts + graph.steps.usual)
     unfed = np.zeros(len(waits))
     for device, fed in graph.fed.items():
         own = graph.work["device"][followers] == device
-        unfed[own] = fed.gaps_within(starts[own], ends[own])
-    found: list[float] = np.maximum(unfed - loading.within(starts, ends), 0).tolist()
+        unfed[own] = (fed | loading).gaps_within(starts[own], ends[own])
+    found: list[float] = unfed.tolist()
     return found
 
 
@@ -94,7 +94,7 @@ def _stalled(graph: Graph, waits: list[Wait], loading: Coverage) -> Iterator[flo
     # One that ends with other work was a wait for that, as for a late peer's collective.
     ends, lag = np.sort(graph.end), np.maximum(HANDOVER, 0.1 * gaps)
     before, after_lag = (np.searchsorted(ends, graph.start - by, "right") for by in (0, lag))
-    gaps[before > after_lag] = 0
+    gaps[before - (graph.duration == 0) > after_lag] = 0
     for copy in np.flatnonzero(np.isin(graph.call[:-1], [wait.first_call for wait in waits])):
         if graph.lane[copy] == graph.lane[copy + 1]:  # A wait's own copy does not end the stop.
             gaps[copy], gaps[copy + 1] = 0, gaps[copy] + gaps[copy + 1]
