@@ -83,7 +83,7 @@ class Webhook:
         application = web.Application(client_max_size=_REQUEST_BYTES_LIMIT)
         application.router.add_post(PATH, self._handle)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.sni_callback = self._choose_certificate  # type: ignore[assignment]
+        context.sni_callback = self._choose_certificate
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
         await runner.setup()
         try:
