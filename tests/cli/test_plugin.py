@@ -6,6 +6,7 @@ import re
 import subprocess
 import time
 
+import grpc
 import pytest
 import yaml
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from gpusleuth_controller import anomalies
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.excerpts import Excerpts
 from gpusleuth_controller.recording_keeper import RecordingKeeper
+from gpusleuth_core.features_pb2_grpc import IngestStub
 from gpusleuth_core.kube.client import MONITORED_JOBS, PODS
 from gpusleuth_core.kube.incident_recordings import INCIDENT_RECORDINGS
 from gpusleuth_core.kube.job_paces import JOB_PACES, JobPace, RankRow
@@ -314,3 +316,40 @@ class TestDoctor:
         )
         assert found["operator"].startswith("failed It is not installed")
         assert found["nodes"].startswith("warning GPU nodes with no agent: node-b;")
+
+
+@pytest.mark.long
+def test_a_tenant_goes_from_a_real_controllers_finding_to_a_replay(
+    cli, cluster, redis_server, tenant, tmp_path
+):
+    tenant.monitor(Progress())
+    job, address = SimulatedJob(ranks=2, job=tenant.job), f"127.0.0.1:{free_port()}"
+
+    def play(seconds):
+        def batches():
+            for batch, at in job.arrivals(seconds):
+                time.sleep(max(at + lag - time.time(), 0))
+                batch.node = "node-a"
+                yield batch
+
+        assert [ack.refusal for ack in IngestStub(channel).Push(batches()) if ack.refusal] == []
+
+    controller = cluster.service("controller", "--listen", address, "--redis", redis_server.url)
+    with controller, grpc.insecure_channel(address) as channel:
+        lag = time.time() - job.now
+        play(15)
+        job.ranks[1].neighbour = 0.5
+        play(12)
+        [peer, culprit] = json.loads(cli("top", "-o", "json").stdout)["ranks"]
+        assert peer["wait"] > 0.05 > culprit["wait"]
+        assert checks(cli("doctor", "llama", "-o", "json"))[-1][:2] == ("job/llama", "ok")
+        job.ranks[1].heal()
+        play(8)
+        eventually(lambda: cli("explain").stdout.startswith("Resolved"), "the finding to resolve")
+        export = ("export", "llama", "--record", tmp_path / "home.rec")
+        eventually(lambda: re.search(r"Saved [23]\d s", cli(*export).stderr), "the whole recording")
+    tenant.client.request("DELETE", MONITORED_JOBS.path(tenant.name, "pytorchjob-llama"))
+    redis_server.kill()
+    cli("explain", "llama", "--html", tmp_path / "page.html")
+    assert "its peers, during" in (tmp_path / "page.html").read_text()
+    assert "rank 1 on node-a is losing its CPU" in cli("replay", tmp_path / "home.rec").stdout
