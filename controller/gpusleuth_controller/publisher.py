@@ -108,10 +108,10 @@ class Publisher:
             activity = f"Publishing the findings of {lease.job.namespace}/{lease.job.name}"
             waiting = self._pending.get(lease) or _Waiting(Backoff(log, activity))
             try:
-                outbox = lease.unpublished().values()
+                outbox = lease.unpublished()
             except LeaseLost:
-                outbox = {}.values()
-            findings = ((data, msgspec.json.decode(data)) for data in outbox)
+                outbox = {}
+            findings = ((data, msgspec.json.decode(data)) for data in outbox.values())
             waiting.findings = sorted(findings, key=lambda each: self._is_urgent(each[1]))
             self._file(lease, waiting)
             self._announced.remove(lease)

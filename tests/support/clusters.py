@@ -6,8 +6,10 @@ There is no kubelet, scheduler or controller manager, so a test makes and binds 
 import json
 import re
 import secrets
+import ssl
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPSConnection
 
 import kubernetes
 
@@ -110,7 +112,12 @@ class Cluster:
     def _is_ready(self, server):
         if "Serving securely" not in server.output():
             return False
-        return self.try_kubectl("get", "--raw", "/readyz").returncode == 0
+        trust = ssl.create_default_context(cafile=self._certificate)
+        connection = HTTPSConnection("127.0.0.1", self._port, timeout=30, context=trust)
+        with closing(connection), suppress(OSError):
+            connection.request("GET", "/readyz")
+            return connection.getresponse().status == 200
+        return False
 
     def connect(self):
         configuration = kubernetes.client.Configuration()
