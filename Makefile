@@ -38,7 +38,7 @@ test-torch: setup ## The PyTorch tests on other releases, each a download of sev
 	done
 
 test-cluster: setup-cluster ## The image and the chart on real kubelets, in two QEMU guests
-	$(PYTEST) -m real_cluster -x -s -v tests/real_cluster
+	$(PYTEST) -m real_cluster -s -v tests/real_cluster
 
 demo-cluster: setup-cluster ## Leave that cluster up, with a monitored job, to explore
 	PYTHONPATH=tests $(BIN)/python -m real_cluster start

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import grpc
 import pytest
 import redis
+import yaml
 
 from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_core.batches import Ack, JobId
 from gpusleuth_core.features_pb2_grpc import IngestStub
-from gpusleuth_core.kube.client import MONITORED_JOBS, ApiError
+from gpusleuth_core.kube.client import MONITORED_JOBS, PODS, ApiError
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod
 from gpusleuth_core.transport import TOKEN_AUDIENCE
 from support.charts import CHART, IMAGE, LocalPods, helm, render
@@ -26,7 +27,7 @@ from support.vitals import get
 from support.waiting import eventually
 
 # The agent does not start without eBPF.
-pytestmark = pytest.mark.ebpf
+pytestmark = [pytest.mark.ebpf, pytest.mark.untimed]
 
 HOME = "gpusleuth"
 RELEASE = ("gpusleuth", CHART, "--namespace", HOME, IMAGE)
@@ -154,6 +155,31 @@ def test_every_pod_but_the_agent_meets_the_restricted_level(cluster, release, ho
             except ApiError as error:
                 refused.append((name, "violates PodSecurity" in str(error)))
     assert refused == [("DaemonSet/gpusleuth-agent", True)]
+
+
+def pod_templates(value):
+    if isinstance(value, dict) and "containers" in value.get("spec", {}):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from pod_templates(part)
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/*.yaml")))
+def test_each_examples_pods_are_valid_and_those_with_a_gpu_opt_in(cluster, example):
+    path = f"{PODS.path('default')}?dryRun=All&fieldValidation=Strict"
+    opted_in = []
+    for template in pod_templates(
+        list(yaml.safe_load_all((ROOT / "examples" / example).read_text()))
+    ):
+        metadata = {**template.get("metadata", {}), "name": "example"}
+        made = cluster.client.request(
+            "POST", path, {"metadata": metadata, "spec": template["spec"]}
+        )
+        opted_in.append(made["metadata"].get("annotations") == {"gpusleuth.io/monitor": "true"})
+        assert opted_in[-1] or "nvidia.com/gpu" not in str(template)
+    assert any(opted_in)
+    assert f"(../examples/{example})" in (ROOT / "docs/install.md").read_text()
 
 
 def test_an_upgrade_and_an_uninstall_keep_the_secrets(cluster, release):

@@ -30,7 +30,7 @@ def say(news):
     print(time.strftime("%T"), news, flush=True)
 
 
-def wait_for(condition, what, minutes=15):
+def wait_for(condition, what, minutes=10):
     say(f"Waiting for {what}")
     return eventually(condition, what, timeout=minutes * 60, every=3)
 
@@ -74,6 +74,7 @@ def _supervisor():
 
 
 def build():
+    assert not _supervisor(), "a cluster is already up: `make stop-cluster` ends it"
     say("Building the images")
     images.publish_helpers()
     images.publish_gpusleuth()
@@ -83,7 +84,6 @@ def build():
 
 
 def start():
-    assert not _supervisor(), "a cluster is already up: `make stop-cluster` ends it"
     shutil.rmtree(LIVE, ignore_errors=True)
     LIVE.mkdir(mode=0o700, parents=True)
     log = LIVE / "supervisor.log"

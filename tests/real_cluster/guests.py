@@ -41,6 +41,8 @@ _KUBELET = {
     "runtimeRequestTimeout": "30m",
     "nodeStatusUpdateFrequency": "30s",
     "nodeLeaseDurationSeconds": 240,
+    # Saves measuring disks, at the price of a complaint in the log.
+    "localStorageCapacityIsolation": False,
     "makeIPTablesUtilChains": False,
     "volumeStatsAggPeriod": "-1s",
 }

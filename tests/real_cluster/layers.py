@@ -21,7 +21,7 @@ class Layer(NamedTuple):
     archive: Path
 
 
-def _layers_of(repository):
+def layers_of(repository):
     parent = ""
     for layer in json.loads((LAYOUTS / repository / "manifest.json").read_text())["layers"]:
         digest = layer["digest"]  # Uncompressed, so also its diff id.
@@ -33,7 +33,7 @@ def _layers_of(repository):
 
 def lasting_layers():
     """Parents first. They do not change with gpusleuth's code, so the disk is seldom made again."""
-    layers = [*list(_layers_of("gpusleuth"))[:-1], *_layers_of("library/redis")]
+    layers = [*list(layers_of("gpusleuth"))[:-1], *layers_of("library/redis")]
     return list({layer.chain_id: layer for layer in layers}.values())
 
 

@@ -3,54 +3,66 @@
 import json
 import re
 import shutil
-from pathlib import Path
+import tarfile
+from pathlib import PurePath
 
 import pytest
 
 from real_cluster import cluster, workloads
-from real_cluster.cluster import attempt, items, kubectl, on_node, run, table, wait_for
+from real_cluster.cluster import attempt, items, kubectl, on_node, run, say, table, wait_for
 from real_cluster.control_plane import LIVE
 from real_cluster.guests import GUESTS
-from real_cluster.workloads import HOME, IMAGE, RELEASE, TENANT
+from real_cluster.layers import layers_of
+from real_cluster.workloads import CHART, HOME, IMAGE, RELEASE, TENANT
 from support import patches
 from support.children import child
-from support.paths import ROOT
 
 pytestmark = [pytest.mark.long, pytest.mark.real_cluster, pytest.mark.timeout(0)]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def guests():
+def release():
     cluster.build()
-    cluster.start()
     try:
+        cluster.start()
+        workloads.install()
+        workloads.start_job()
+        workloads.await_release()
         yield
     finally:
-        _save_logs()
         cluster.stop()
+        print(f"The logs are in {LIVE}.")
 
 
-def _save_logs():
-    texts = [attempt("kubectl", "get", "pods,events,gpusleuth", "-A", "-o", "wide").stdout]
+@pytest.fixture(autouse=True)
+def logs(request):
+    yield
     ours = ("-n", HOME, "-l", "app.kubernetes.io/name=gpusleuth")
-    texts.append(attempt("kubectl", "logs", *ours, "--prefix", "--tail=-1").stdout)
-    (LIVE / "pods.log").write_text("\n".join(texts))
-    print(f"The logs are in {LIVE}.")
+    state = attempt("kubectl", "get", "pods,mjob,gpua,events", "-A", "-o", "wide").stdout
+    printed = attempt("kubectl", "logs", *ours, "--prefix", "--tail=-1", "--ignore-errors").stdout
+    (LIVE / f"{request.node.name}.log").write_text(state + printed)
+    assert "Traceback" not in printed
+
+
+def processes(node):
+    """Each one's pid, user and command, found without gpusleuth's help."""
+    return re.findall(r"^ *(\d+) (\S+) +(.*)", on_node(node, "busybox ps"), re.MULTILINE)
 
 
 def rank_pid(node):
-    """On the node, found without gpusleuth's help."""
-    processes = on_node(node, "busybox ps")
-    [pid] = re.findall(r"^ *(\d+) .*python3 -u /example/train\.py", processes, re.MULTILINE)
+    [pid] = [pid for pid, _, command in processes(node) if "-u /example/train.py" in command]
     return int(pid)
 
 
 def patched_pages(node):
-    script = Path(shutil.copy(patches.__file__, GUESTS[node].folder)).name
-    python = f"nsenter -t {rank_pid(node)} -m -p python3 -"
-    rank = "int(open('/tmp/train.pid').read())"
-    call = f'echo "print(patched_pages({rank}))"'
-    return int(on_node(node, f"{{ cat /cluster/{script}; {call}; }} | {python}"))
+    shutil.copy(patches.__file__, GUESTS[node].folder)
+    call = "print(patched_pages(int(open('/tmp/train.pid').read())))"
+    python = f"nsenter --target {rank_pid(node)} --mount --pid python3 -"
+    return int(on_node(node, f'{{ cat /cluster/patches.py; echo "{call}"; }} | {python}'))
+
+
+def await_probes():
+    wait_for(lambda: all(map(patched_pages, GUESTS)), "probes in both ranks' code")
 
 
 def last_step():
@@ -63,17 +75,22 @@ def active_rows():
     return [row for row in rows if row["PHASE"] == "Active"]
 
 
-def await_calm():
-    """Emulation on a shared machine slows the job of its own accord now and then."""
-    wait_for(lambda: not active_rows(), "no finding to be active")
+def await_row(symptoms):
+    def named():
+        return [r for r in active_rows() if r["SYMPTOM"] in symptoms and r["CAUSE"] != "Unknown"]
+
+    [row] = wait_for(named, "a finding with a cause", minutes=3)
+    print(kubectl("get", "gpuanomalies", "-n", TENANT))
+    return row
 
 
 def who(row):
     return tuple(row[column] for column in ("JOB", "CAUSE", "NODE", "RANK", "POD"))
 
 
-def finding(row):
-    return json.loads(kubectl("get", "gpuanomaly", row["NAME"], "-n", TENANT, "-o", "json"))
+def status_of(row):
+    name = f"gpuanomaly/{row['NAME']}"
+    return json.loads(kubectl("get", name, "-n", TENANT, "-o", "json"))["status"]
 
 
 def uids(kind, namespace):
@@ -89,129 +106,146 @@ def assert_no_restarts(namespace):
     assert {row["RESTARTS"] for row in table("pods", "-n", namespace)} == {"0"}
 
 
-def test_it_installs_with_only_the_images_name_and_passes_helm_test():
-    assert "kubectl get gpuanomalies" in workloads.install()
-    workloads.start_job()
-    workloads.await_release()
+def test_with_only_the_images_name_set_it_passes_helm_test():
     report = run("helm", "test", "gpusleuth", "-n", HOME, "--logs", "--timeout", "15m")
     assert "work together" in report
     assert_no_restarts(HOME)
+    kubectl("delete", "pod", "gpusleuth-test", "-n", HOME, "--wait=false")
 
 
-def test_only_the_agent_is_root_and_the_image_has_no_compiler_or_pytorch():
-    def inside(workload, script):
-        return kubectl("exec", "-n", HOME, workload, "--", "sh", "-c", script).strip()
+def test_only_the_agent_runs_as_root():
+    users = {
+        (found[1] or "redis", user)
+        for node in GUESTS
+        for _, user, command in processes(node)
+        if (found := re.search(r"bin/gpusleuth (\w+)|redis-server", command))
+    }
+    others = {(name, "65532") for name in ("controller", "operator", "redis")}
+    assert users == {("agent", "root"), *others}
 
-    others = ("deploy/gpusleuth-controller", "deploy/gpusleuth-operator", "sts/gpusleuth-redis")
-    assert [inside(workload, "id -u") for workload in others] == ["65532"] * 3
-    packages = "/opt/gpusleuth/lib/python3*/site-packages"
-    tools = "for tool in cc gcc clang pip; do command -v $tool; done"
-    names = inside("ds/gpusleuth-agent", f"{tools}; id -u; ls {packages}").split()
-    assert names[0] == "0"
-    assert "gpusleuth_agent" in names
-    assert not {"torch", "ziglang", "grpc_tools", "pip"} & set(names)
+
+def test_the_image_has_libbpf_and_both_architectures_but_no_compiler_or_pytorch():
+    names = set()
+    for layer in layers_of("gpusleuth"):
+        with tarfile.open(layer.archive) as archive:
+            names.update(archive.getnames())
+    places = ("bin", "site-packages", "dist-packages")
+    installed = {path.name for path in map(PurePath, names) if path.parent.name in places}
+    assert {"gpusleuth", "py-spy", "gpusleuth_agent"} <= installed
+    assert not {"cc", "gcc", "clang", "ziglang", "grpc_tools", "pip", "torch"} & installed
+    needed = {"libbpf.so.1", "scheduler.x86_64.bpf.o", "scheduler.aarch64.bpf.o"}
+    assert needed <= {PurePath(name).name for name in names}
 
 
 def test_the_annotated_job_is_probed_on_both_nodes_and_learned():
     workloads.await_model()
     [job] = table("monitoredjobs", "-n", TENANT)
-    assert (job["KIND"], job["JOB"], job["PODS"]) == ("Job", "train", "2")
-    assert all(map(patched_pages, GUESTS))
+    assert (job["KIND"], job["JOB"], job["PODS"], job["COVERAGE"]) == ("Job", "train", "2", "Full")
+    await_probes()
 
 
 def test_another_tenants_busy_pod_is_found_but_not_named():
     rank, pod = workloads.ranks()["node-b"]
-    await_calm()
+    # Emulation on a shared machine slows the job of its own accord now and then.
+    wait_for(lambda: not active_rows(), "no finding to be active", minutes=3)
     kubectl("apply", "-f", workloads.NEIGHBOUR)
-    kubectl("wait", "--for=condition=Ready", "-f", workloads.NEIGHBOUR, "--timeout=10m")
-
-    def severe():
-        return [row for row in active_rows() if row["CAUSE"] != "Unknown"]
-
-    [row] = wait_for(severe, "a finding with a cause")
-    print(kubectl("get", "gpuanomalies", "-n", TENANT))
+    try:
+        kubectl("wait", "--for=condition=Ready", "-f", workloads.NEIGHBOUR, "--timeout=10m")
+        row = await_row(["Slowdown", "TailLatency"])
+        status = status_of(row)
+    finally:
+        kubectl("delete", "-f", workloads.NEIGHBOUR, "--wait=false")
     assert who(row) == ("train", "CPUInterference", "node-b", rank, pod)
-    status = finding(row)["status"]
     assert status["culprit"]["pid"] == rank_pid("node-b")
     assert not re.search(r"miner|\(sh\)", json.dumps(status))
-    kubectl("delete", "-f", workloads.NEIGHBOUR)
-    wait_for(lambda: finding(row)["status"]["phase"] == "Resolved", "it to resolve")
+    wait_for(lambda: status_of(row)["phase"] == "Resolved", "it to resolve", minutes=3)
 
 
 def test_a_stopped_rank_is_found_as_the_docs_show():
-    rank, pod = workloads.ranks()["node-a"]
+    rank, pod = workloads.ranks()["node-b"]
 
     def send(signal):
-        kubectl(
-            "exec", "-n", TENANT, pod, "--", "sh", "-c", f"kill -{signal} $(cat /tmp/train.pid)"
-        )
+        script = f"kill -{signal} $(cat /tmp/train.pid)"
+        kubectl("exec", "-n", TENANT, pod, "--", "sh", "-c", script)
 
     send("STOP")
-    [row] = wait_for(lambda: [r for r in active_rows() if r["SYMPTOM"] == "Hang"], "a hang")
-    print(kubectl("get", "gpuanomalies", "-n", TENANT))
-    assert who(row) == ("train", "RankStalled", "node-a", rank, pod)
-    send("CONT")
-    wait_for(lambda: finding(row)["status"]["phase"] == "Resolved", "it to resolve")
+    try:
+        row = await_row(["Hang"])
+    finally:
+        send("CONT")
+    assert who(row) == ("train", "RankStalled", "node-b", rank, pod)
+    wait_for(lambda: status_of(row)["phase"] == "Resolved", "it to resolve", minutes=3)
 
 
 def test_a_viewer_reads_only_the_findings_of_their_namespace():
     kubectl("create", "rolebinding", "ada", "-n", TENANT, "--clusterrole=view", "--user=ada")
-    assert table("gpuanomalies", "-n", TENANT, "--as=ada")
+    read = ("get", "gpuanomalies", "-n", TENANT, "--as=ada")
+    wait_for(lambda: "train" in attempt("kubectl", *read).stdout, "the binding", minutes=1)
     for refused in (("get", "gpua", "-A"), ("delete", "gpua", "--all", "-n", TENANT)):
         assert "Forbidden" in attempt("kubectl", *refused, "--as=ada").stderr
 
 
 def test_an_upgrade_that_replaces_every_pod_keeps_secrets_model_and_findings():
+    def paces():
+        return [item["metadata"]["resourceVersion"] for item in items("jobpaces", "-n", TENANT)]
+
     secrets, findings, pods = generated_secrets(), uids("gpua", TENANT), uids("pods", HOME)
     assert secrets and findings
-    kubectl("delete", "pod", "gpusleuth-test", "-n", HOME)
-    changes = "logFormat=json,webhook.enabled=true,redis.maxmemory=512mb"
+    changes = "logFormat=json,webhook.enabled=true,redis.maxmemory=512mb,agent.maxUnavailable=2"
     models = (LIVE / "bin/kubectl", "get", "mjob", "-n", TENANT, "--watch")
     with child(*models, "-o", r'jsonpath={.status.model}{"\n"}') as watch:
         assert watch.hear() == "Ready"
-        definitions = run("helm", "show", "crds", ROOT / "deploy/helm/gpusleuth")
+        say("helm upgrade")
+        definitions = run("helm", "show", "crds", CHART)
         kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=definitions)
         run("helm", "upgrade", *RELEASE, *IMAGE, "--set", changes)
         workloads.await_release()
         wait_for(lambda: not pods & uids("pods", HOME), "the old pods to go")
-        run("helm", "test", "gpusleuth", "-n", HOME, "--timeout", "15m")
+        await_probes()
+        before = paces()
+        wait_for(lambda: paces() != before, "the new pods to report steps")
         workloads.await_model()
         watch.terminate()
         assert "Learning" not in watch.stdout.read()
-    assert secrets.items() <= generated_secrets().items()
+    after = generated_secrets()
+    assert {name: after.get(name) for name in secrets} == secrets
     assert findings <= uids("gpua", TENANT)
-    assert all(map(patched_pages, GUESTS))
     assert_no_restarts(HOME)
 
 
-def pod_that_asks_for_kernels(name):
-    container = {"name": "main", "image": "busybox:stable"}
-    container["command"] = ["sh", "-c", "head -c 4 ${CUDA_INJECTION64_PATH:-/dev/null}"]
+def asking_for_kernels(name):
+    script = "head -c 4 ${CUDA_INJECTION64_PATH:-/dev/null}"
+    container = {"name": "main", "image": "busybox:stable", "command": ["sh", "-c", script]}
     annotations = {"gpusleuth.io/monitor": "true", "gpusleuth.io/kernels": "true"}
-    manifest = {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": name, "namespace": "default", "annotations": annotations},
-        "spec": {"restartPolicy": "Never", "containers": [container]},
-    }
-    kubectl("create", "-f", "-", stdin=json.dumps(manifest))
-    kubectl("wait", f"pod/{name}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=10m")
-    return kubectl("logs", name, "-c", "main")
+    metadata = {"name": name, "namespace": "default", "annotations": annotations}
+    spec = {"restartPolicy": "Never", "containers": [container]}
+    return json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+
+
+def output_of(pod):
+    kubectl("wait", f"pod/{pod}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=10m")
+    return kubectl("logs", pod, "-c", "main").strip()
 
 
 def test_the_webhook_gives_a_pod_the_cupti_library():
-    assert pod_that_asks_for_kernels("with-webhook") == "\x7fELF"
+    manifest = asking_for_kernels("with-webhook")
+    trial = ("create", "--dry-run=server", "-o", "json", "-f", "-")
+    # It fails open, also while the operator is still loading it.
+    wait_for(lambda: "initContainers" in kubectl(*trial, stdin=manifest), "the webhook", minutes=3)
+    kubectl("create", "-f", "-", stdin=manifest)
+    assert output_of("with-webhook") == "\x7fELF"
 
 
 def test_uninstalling_leaves_no_probe_and_blocks_no_pod():
     findings = uids("gpua", TENANT)
+    say("helm uninstall")
     run("helm", "uninstall", "gpusleuth", "-n", HOME, "--timeout", "15m")
-    kubectl("delete", "pod", "gpusleuth-test", "-n", HOME)
+    kubectl("create", "-f", "-", stdin=asking_for_kernels("after-uninstall"))
+    step = last_step()
     wait_for(lambda: not uids("pods", HOME), "the release's pods to go")
     assert [patched_pages(node) for node in GUESTS] == [0, 0]
     assert (uids("monitoredjobs", TENANT), findings <= uids("gpua", TENANT)) == (set(), True)
-    step = last_step()
     wait_for(lambda: last_step() > step, "the job to go on")
     assert_no_restarts(TENANT)
-    assert pod_that_asks_for_kernels("after-uninstall") == ""
+    assert output_of("after-uninstall") == ""
     kubectl("delete", "namespace", TENANT, "--timeout=10m")

@@ -7,17 +7,18 @@ import yaml
 from real_cluster.cluster import items, kubectl, run, say, table, wait_for
 from real_cluster.control_plane import REGISTRY
 from real_cluster.guests import GUESTS
+from support.charts import CHART
 from support.paths import ROOT
 
 HOME, TENANT = "gpusleuth", "team"
-RELEASE = ("gpusleuth", ROOT / "deploy/helm/gpusleuth", "--namespace", HOME, "--timeout", "30m")
+RELEASE = ("gpusleuth", CHART, "--namespace", HOME, "--timeout", "30m")
 IMAGE = ("--set", f"image.repository={REGISTRY}/gpusleuth")
 NEIGHBOUR = Path(__file__).with_name("neighbour.yaml")
 
 
 def install():
     say("helm install")
-    return run("helm", "install", *RELEASE, "--create-namespace", *IMAGE)
+    run("helm", "install", *RELEASE, "--create-namespace", *IMAGE)
 
 
 def await_release():

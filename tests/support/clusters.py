@@ -4,7 +4,6 @@ There is no kubelet, scheduler or controller manager, so a test makes and binds 
 """
 
 import json
-import re
 import secrets
 import ssl
 import subprocess
@@ -16,6 +15,7 @@ import kubernetes
 from gpusleuth_core.kube.client import ANOMALIES, EVENTS, MONITORED_JOBS, PODS, Client
 from support.paths import GPUSLEUTH, ROOT
 from support.servers import Server, free_port, program
+from support.tables import rows_by_column
 from support.waiting import eventually
 
 READ = ["list", "watch"]
@@ -157,11 +157,7 @@ class Cluster:
             self.client.request("POST", f"{path}/clusterrolebindings", binding)
 
     def table(self, *arguments):
-        """The rows of `kubectl get`, by column."""
-        header, *lines = self.kubectl("get", *arguments).splitlines() or [""]
-        starts = [word.start() for word in re.finditer(r"\S+", header)]
-        columns = dict(zip(header.split(), map(slice, starts, [*starts[1:], None]), strict=False))
-        return [{name: line[span].strip() for name, span in columns.items()} for line in lines]
+        return rows_by_column(self.kubectl("get", *arguments))
 
     def service(self, name, *arguments, env=None, ready=""):
         log = self._folder / f"{name}-{secrets.token_hex(3)}.log"
