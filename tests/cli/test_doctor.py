@@ -26,7 +26,8 @@ def collectors(*arguments, **options):
 
 def test_a_switch_turns_off_one_collector_or_one_group():
     listed = collectors("--disable", "Python-GC, steps.inference", "--disable=nccl.ras,nic.queues")
-    assert "nccl.ras" not in listed["nccl"]["probeGroups"] and not listed["nic"]["probeGroups"]
+    assert "nccl.ras" not in listed["nccl"]["probeGroups"]
+    assert listed["nic"]["probeGroups"] == ["nic.filters"]
     assert listed["python_gc"]["state"] == "absent"
     assert (listed["steps"]["state"], listed["steps"]["probeGroups"]) == ("working", ["steps"])
 
