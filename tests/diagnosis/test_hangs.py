@@ -3,7 +3,7 @@ import pytest
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.findings import Cause, Phase, Severity, Symptom
 from gpusleuth_core.signals import cuda, host, kernel_log, network, python, scheduler, steps
-from support.simulated_job import JOB
+from support.simulated_job import JOB, SimulatedJob
 
 
 @pytest.fixture
@@ -235,3 +235,52 @@ def test_a_job_that_is_killed_and_started_again(stalled):
     findings += job.feed(diagnoser, 3)
     job.is_stalled = False
     assert findings + job.feed(diagnoser, 30) == []
+
+
+def enter_without(job, absent):
+    job.is_stalled = True
+    for rank in job.ranks:
+        if rank is not absent:
+            rank.call("all_reduce", round(job.now), bytes=4096)
+
+
+def test_a_job_that_was_sick_from_its_first_step_hangs_as_soon_as_any():
+    job, diagnoser = SimulatedJob(), Diagnoser(JOB)
+    job.ranks[1].neighbour = 0.5
+    assert job.feed(diagnoser, 15)[0].status.cause is Cause.CPU_INTERFERENCE
+    enter_without(job, job.ranks[2])
+    assert hang(job.feed(diagnoser, 12)).culprit.rank == 2
+
+
+def test_a_downed_link_stays_named_however_long_the_hang(stalled):
+    job, diagnoser = stalled()
+    job.ranks[1].event(network.LINK_CHANGE, "eth0", state="down")
+    job.ranks[0].signals = {network.RETRANSMITS: 1}
+    status = hang(job.feed(diagnoser, 60))
+    assert (status.culprit.rank, status.culprit.nic) == (1, "eth0")
+    assert status.impact.gpu_seconds_lost >= 4 * 49
+
+
+@pytest.mark.parametrize(("function", "is_soon"), [("flush", False), ("train_and_evaluate", True)])
+def test_a_long_pause_teaches_patience_only_with_its_own_place(learned, function, is_soon):
+    job, diagnoser = learned(seconds=12)
+    rank = job.ranks[0]
+    enter_without(job, rank)
+    rank.signals = {host.IO_WAIT: 0.9}
+    rank.event(python.STUCK_STACK, stack="flush (train.py:3)")
+    assert job.feed(diagnoser, 20) == []
+    rank.signals, job.is_stalled = {}, False
+    assert job.feed(diagnoser, 5) == []
+    enter_without(job, rank)
+    rank.event(python.STUCK_STACK, stack=f"{function} (train.py:9)")
+    assert bool(job.feed(diagnoser, 12)) == is_soon
+
+
+def test_an_agents_absence_teaches_no_patience(learned):
+    job, diagnoser = learned(seconds=12)
+    job.silent_nodes = {"node-0", "node-1"}
+    job.feed(diagnoser, 25)
+    job.silent_nodes = set()
+    assert job.feed(diagnoser, 5) == []
+    enter_without(job, job.ranks[2])
+    assert hang(job.feed(diagnoser, 12)).culprit.rank == 2

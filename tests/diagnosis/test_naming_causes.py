@@ -236,3 +236,25 @@ def test_a_rank_that_sleeps_for_no_known_reason_is_named_from_a_small_delay(lear
         findings += job.feed(diagnoser, 2)
     status = only_status(findings)
     assert (status.phase, status.cause, status.culprit.rank) == (Phase.ACTIVE, Cause.UNKNOWN, 1)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_limit_on_every_rank_from_the_first_step_unless_they_only_wait(ranks, on_gpu):
+    job, diagnoser = SimulatedJob(ranks=ranks), Diagnoser(JOB)
+    for rank in job.ranks:
+        rank.sleep = 0.1
+        rank.signals = {**HALF, host.THROTTLED: 0.48, cuda.SYNC_WAIT: 0.4 * on_gpu}
+    findings = job.feed(diagnoser, 25)
+    assert {(f.status.cause, f.status.phase) for f in findings} == (
+        set() if on_gpu else {(Cause.CPU_THROTTLED, Phase.ACTIVE)}
+    )
+
+
+def test_a_lesser_fault_on_another_rank_is_mentioned_but_not_blamed(learned):
+    job, diagnoser = learned(seconds=15)
+    job.ranks[0].neighbour, job.ranks[3].data = 0.6, 0.04
+    status = only_status(job.feed(diagnoser, 6))
+    assert (status.cause, status.culprit.rank) == (Cause.CPU_INTERFERENCE, 0)
+    assert [other.cause for other in status.alternatives] == [Cause.DATA_LOADER_STALL]
+    assert "rank 3 on node-1 is held up by its DataLoader" in status.action

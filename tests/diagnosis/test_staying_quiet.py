@@ -4,7 +4,7 @@ import pytest
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.batches import Step
-from gpusleuth_core.signals import scheduler
+from gpusleuth_core.signals import host, scheduler
 from support.simulated_job import JOB, SimulatedJob
 
 
@@ -140,3 +140,13 @@ def test_ranks_whose_batches_vary_by_themselves():
         for rank in job.ranks:
             rank.rows = job.random.lognormvariate(0, 0.3)
         assert job.feed(diagnoser, 0.5) == []
+
+
+def test_one_checkpoint_while_the_processor_is_slower(learned):
+    job, diagnoser = learned(ranks=2, seconds=15, step=0.05)
+    rank, job.speed = job.ranks[0], 0.85
+    assert job.feed(diagnoser, 1) == []
+    rank.sleep, rank.signals = 0.08, {host.IO_WAIT: 0.6}
+    assert job.feed(diagnoser, 0.5) == []
+    rank.heal()
+    assert job.feed(diagnoser, 10) == []

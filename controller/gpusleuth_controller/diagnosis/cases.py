@@ -14,7 +14,7 @@ from gpusleuth_controller.diagnosis.samples import busy_ns
 from gpusleuth_controller.diagnosis.slowdowns import Slowdown
 from gpusleuth_controller.diagnosis.stretches import TICK, Stretch
 from gpusleuth_controller.diagnosis.trails import Trail
-from gpusleuth_core.batches import SECOND_NS
+from gpusleuth_core.batches import SECOND_NS, Step
 from gpusleuth_core.findings import Cause, Culprit, Evidence
 from gpusleuth_core.signals import Form, Signal, scheduler, steps
 
@@ -120,7 +120,8 @@ class Case:
 
     @cached_property
     def during(self) -> Stretch:
-        return Stretch(self.trail, self.slowdown.start, self.slowdown.end, self.kind)
+        slowdown = self.slowdown
+        return Stretch(self.trail, slowdown.start, slowdown.end, self.kind, slowdown.spans)
 
     @cached_property
     def before(self) -> Stretch:
@@ -137,7 +138,16 @@ class Case:
     def change(self, signal: Signal, subject: str | None = None) -> Change | None:
         if (observed := self.during.mean(signal, subject)) is None:
             return None
-        return Change(signal, self.before.mean(signal, subject), observed, subject or "")
+        baseline = self.before.mean(signal, subject)
+        if baseline and signal.form in (Form.AMOUNT, Form.SERIES):
+            baseline *= self._load_growth
+        return Change(signal, baseline, observed, subject or "")
+
+    @cached_property
+    def _load_growth(self) -> float:
+        """A server with more requests a second does more of everything, and is no worse for it."""
+        before, during = (stretch.mean(steps.DURATION) for stretch in (self.before, self.during))
+        return max(before / during, 1) if self.kind == Step.INFERENCE and before and during else 1
 
     def changes(self, *signals: Signal, subject: str | None = None) -> list[Change]:
         return [change for signal in signals if (change := self.change(signal, subject))]

@@ -12,6 +12,7 @@ import msgspec
 from gpusleuth_controller.diagnosis import unexplained
 from gpusleuth_controller.diagnosis.detect import Detector
 from gpusleuth_controller.diagnosis.explain import Verdict
+from gpusleuth_controller.diagnosis.holds import held_share
 from gpusleuth_controller.diagnosis.incidents import MILD, Incident
 from gpusleuth_controller.diagnosis.opening import EVIDENCE_SECONDS, judge_slowdown, verdict_to_open
 from gpusleuth_controller.diagnosis.samples import Sample
@@ -38,9 +39,9 @@ class Cohort(msgspec.Struct):
 
     @property
     def period(self) -> float | None:
-        """Seconds from step to step, for the slowest kind that has been learned."""
-        learned = [d.learned[-1].period for d in self.detectors.values() if d.learned]
-        return max(learned, default=None)
+        """Seconds from step to step, for the slowest kind that is known."""
+        known = [d.learned or (d.recent if self.incident else []) for d in self.detectors.values()]
+        return max((samples[-1].period for samples in known if samples), default=None)
 
     def add(
         self,
@@ -54,6 +55,8 @@ class Cohort(msgspec.Struct):
         if sample.start < self.ignores_before - 1:
             return None
         detector = self.detectors.setdefault(kind, Detector())
+        if detector.is_young:
+            sample = msgspec.structs.replace(sample, held=held_share(sample, kind, ranks))
         detector.add(sample)
         if self.incident is None:
             return self._look_for_incident(kind, ranks, now, bar)
@@ -157,13 +160,15 @@ def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
 
 def _still_slow_without_cause(incident: Incident, verdict: Verdict, bar: Sensitivity) -> bool:
     ratio = verdict.case.slowdown.ratio
+    is_cause_unseen = not verdict.case.has_baseline and incident.shape is not Shape.FROM_BIRTH
+    if is_cause_unseen and ratio > incident.ratio**0.75:  # As after a restart of the controller.
+        return True
     if incident.finding.status.cause is Cause.UNKNOWN and unexplained.is_asleep(verdict.case):
         return True
     if incident.shape is not Shape.STEP or unexplained.is_the_jobs_doing(verdict.case):
         return False
     if ratio < min(incident.ratio**0.5, bar.ratio_without_cause):
         return False
-    is_blind = incident.finding.status.cause is Cause.UNKNOWN or not verdict.case.has_baseline
-    if is_blind and ratio > incident.ratio**0.75:
+    if incident.finding.status.cause is Cause.UNKNOWN and ratio > incident.ratio**0.75:
         return True
     return not unexplained.may_be_the_processor(verdict.case, bar)

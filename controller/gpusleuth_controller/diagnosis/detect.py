@@ -32,7 +32,7 @@ _BEST_KEPT_SECONDS = 3600.0
 _SMALLEST_DRIFT, _DRIFT_SECONDS = 1.15, 6.0
 _SAMPLES_PER_DRIFT_LOOK = 6
 _FAINT_SECONDS, _SAMPLES_FOR_A_FAINT_LOOK = 4.2, 30
-_SMALLEST_WAIT_GAP, _YOUTH_SAMPLES = 0.1, 30
+_SMALLEST_WAIT_GAP, _SMALLEST_HOLD, _YOUTH_SAMPLES = 0.1, 0.25, 30
 
 
 def _last_run(samples: Sequence[Sample], is_slow: Callable[[Sample], bool]) -> list[Sample]:
@@ -56,6 +56,10 @@ class Detector(msgspec.Struct):
     best: Reference = Reference(0)  # Of the last hour.
     unfitted: int = 0
 
+    @property
+    def is_young(self) -> bool:
+        return len(self.learned) <= _YOUTH_SAMPLES
+
     def add(self, sample: Sample) -> None:
         self.recent.append(sample)
         del self.recent[:-_SAMPLES_KEPT]
@@ -64,7 +68,7 @@ class Detector(msgspec.Struct):
         """Each way in which the latest samples look slow, the plainest first."""
         looks = (self._step, self._spikes, self._drift, self._faint, self._one_long_step)
         past = looks if self.modes else ()
-        peers = (self._from_birth,) if is_young and len(self.learned) <= _YOUTH_SAMPLES else ()
+        peers = (self._from_birth,) if is_young and self.is_young else ()
         return filter(None, (look() for look in (*past, *peers)))
 
     def _step(self) -> Slowdown | None:
@@ -130,8 +134,10 @@ class Detector(msgspec.Struct):
 
     def _from_birth(self) -> Slowdown | None:
         samples = last_seconds(self.learned + self.recent, _DRIFT_SECONDS)
-        is_uneven = median(sample.wait_gap for sample in samples) > _SMALLEST_WAIT_GAP
-        return Slowdown(Shape.FROM_BIRTH, samples, Reference(0)) if is_uneven else None
+        slowdown = Slowdown(Shape.FROM_BIRTH, samples, Reference(0))
+        if slowdown.is_held_alike:
+            return slowdown if slowdown.held > _SMALLEST_HOLD else None
+        return slowdown if slowdown.wait_gap > _SMALLEST_WAIT_GAP else None
 
     def is_steadily_slow(self) -> bool:
         latest = last_seconds(self.recent, _SETTLING_SECONDS * 1.5)

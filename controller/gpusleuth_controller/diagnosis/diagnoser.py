@@ -178,7 +178,9 @@ class Diagnoser:
         cohort, at = self._cohort(TOGETHER, now), max(t.progress.moved_at for t in together)
         is_step = any(trail.latest.steps for trail in together)
         cohort.heard_at = now
-        if resolved := self._state.hang.saw_movement(at, is_step=is_step, now=now):
+        since = max(trail.followed_since if trail.has_stepped else 0 for trail in together)
+        since = since or now  # A start-up is no pause in the job's rhythm.
+        if resolved := self._state.hang.saw_movement(at, since, is_step=is_step, now=now):
             self._roster.departed.clear()
             cohort.resume(at)
         return _present([resolved])

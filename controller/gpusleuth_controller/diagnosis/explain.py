@@ -1,6 +1,8 @@
 """Asks every cause about the suspect ranks, and settles on a verdict."""
 
+import heapq
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +16,8 @@ from gpusleuth_core.plugins import modules_in
 
 _CONVICTING_PART, _JOINTLY_CONVICTING_PART, _SMALLEST_PART = 0.5, 0.65, 0.2  # Of the lost time.
 _WHOLE = 0.9
+_OTHERS_EXAMINED = 3
+_FELT_BY_ALL = (Cause.NIC_CONTENTION, Cause.NETWORK_FAULT)
 _SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
 _WEAKEST_CORRELATION = 0.3
 
@@ -25,6 +29,7 @@ class Verdict(NamedTuple):
     charge: Charge | None
     confidence: int
     alternatives: list[Alternative]
+    also: Charge | None = None  # A second fault, on another rank.
 
     @property
     def cause(self) -> Cause:
@@ -34,6 +39,38 @@ class Verdict(NamedTuple):
 @cache
 def _examiners() -> list[Callable[[Case], Charge | None]]:
     return [module.examine for module in modules_in("gpusleuth_controller.diagnosis.causes")]
+
+
+def _charges(case: Case) -> list[Charge]:
+    if case.slowdown.lost_per_step <= 0:
+        return []
+    is_held = case.slowdown.is_held_alike
+    return [
+        charge
+        for examine in _examiners()
+        if (charge := examine(case))
+        if case.has_baseline
+        or charge.is_by_outsider
+        or (is_held and charge.cause is Cause.CPU_THROTTLED)
+    ]
+
+
+def _hidden_faults(cases: Sequence[Case]) -> list[Charge]:
+    """Those of ranks that would delay the job too, but for a slower one."""
+
+    def growth(case: Case) -> float:
+        before, during = case.before.own_time(), case.during.own_time()
+        return during - before if before and during and not case.stands_out else 0
+
+    slowed = heapq.nlargest(_OTHERS_EXAMINED, cases, key=growth)
+    return [
+        charge
+        for case in slowed
+        if growth(case) > _SMALLEST_PART * case.slowdown.usual
+        for charge in _charges(case)
+        if charge.is_measured and charge.cause not in _FELT_BY_ALL
+        if charge.explained * case.slowdown.lost_per_step > growth(case) / 2
+    ]
 
 
 def _confidence(charge: Charge) -> int:
@@ -62,8 +99,12 @@ def _convictions(charges: Sequence[tuple[Case, Charge]]) -> list[tuple[Case, Cha
         return alone
     parts = [(c, k) for c, k in timely if k.is_measured and k.explained >= _SMALLEST_PART]
 
+    by_rank = defaultdict(list)
+    for case, charge in parts:
+        by_rank[case.trail].append(charge)
+
     def jointly(case: Case) -> float:
-        own = [k for c, k in parts if c is case]
+        own = by_rank[case.trail]
         # A phase and the reason for its length are the same time, told twice.
         is_told_twice = any(k.cause in _SLOW_THE_LOADER for k in own)
         return sum(k.explained for k in own if not (is_told_twice and k.depth is Depth.PHASE))
@@ -72,19 +113,13 @@ def _convictions(charges: Sequence[tuple[Case, Charge]]) -> list[tuple[Case, Cha
 
 
 def judge(cases: Sequence[Case]) -> Verdict:
-    """Ranks that only wait are not examined: their troubles delay nothing."""
+    """Ranks that only wait are not blamed: their troubles delay nothing."""
     for case in cases:
         case.cohort = cases
     suspects = suspects_among(cases)
     for suspect in suspects:
         suspect.stands_out = True
-    charges = [
-        (case, charge)
-        for case in suspects or cases
-        if case.slowdown.lost_per_step > 0
-        for examine in _examiners()
-        if (charge := examine(case)) and (case.has_baseline or charge.is_by_outsider)
-    ]
+    charges = [(case, charge) for case in suspects or cases for charge in _charges(case)]
     charges.sort(key=lambda pair: _standing(pair[1]), reverse=True)
     convictions = _convictions(charges)
     if convictions:
@@ -101,7 +136,9 @@ def judge(cases: Sequence[Case]) -> Verdict:
         likeliest = suspects[0] if suspects else max(cases, key=lambda c: c.extra_computing() or 0)
         confidence = 50 if suspects else 30
         verdict = Verdict(likeliest, culprit, bool(suspects), None, confidence, [])
-    return verdict._replace(alternatives=_alternatives(verdict, [k for _, k in charges]))
+    hidden = sorted(_hidden_faults(cases) if suspects else [], key=_standing, reverse=True)
+    alternatives = _alternatives(verdict, [*(k for _, k in charges), *hidden])
+    return verdict._replace(alternatives=alternatives, also=next(iter(hidden), None))
 
 
 def _alternatives(verdict: Verdict, charges: Sequence[Charge]) -> list[Alternative]:

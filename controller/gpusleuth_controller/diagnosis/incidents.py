@@ -99,7 +99,8 @@ class Incident(msgspec.Struct):
         has_returned = self.quiet_samples >= 2 * _RECOVERY_SAMPLES
         if status.cause is known.cause:
             pids = {known.culprit.pid, status.culprit.pid} - {None}
-            return has_returned and len(pids) > 1 and not self.comes_and_goes
+            is_mild = (status.impact.slowdown_percent or 0) < 100 * (MILD - 1)
+            return has_returned and len(pids) > 1 and not (self.comes_and_goes and is_mild)
         is_gone = known.cause not in _doubts(status)
         return has_returned or (is_gone and status.cause is not Cause.UNKNOWN)
 

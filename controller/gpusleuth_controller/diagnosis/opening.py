@@ -23,7 +23,7 @@ _SHORTEST_PHASE = 2.4  # For a cause that says where the time went but not why: 
 
 def judge_slowdown(slowdown: Slowdown, kind: int, ranks: Sequence[Trail]) -> Verdict:
     peer = None
-    if slowdown.shape is Shape.FROM_BIRTH:
+    if slowdown.shape is Shape.FROM_BIRTH and not slowdown.is_held_alike:
         own = {t: Stretch(t, slowdown.start, slowdown.end, kind).own_time() or 0 for t in ranks}
         peer = sorted(ranks, key=own.__getitem__)[(len(ranks) - 1) // 2]
     return judge([Case(trail, slowdown, kind, peer) for trail in ranks])
@@ -35,6 +35,13 @@ def _is_stark(slowdown: Slowdown, bar: Sensitivity) -> bool:
     if slowdown.shape is not Shape.STEP or len(ratios) < 3 or min(ratios) < bar.ratio**1.5:
         return False
     return slowdown.seconds * (fmean(ratios) - 1) / (max(ratios) - 1) > _PASSING_SECONDS
+
+
+def _has_lasted(slowdown: Slowdown, detector: Detector, bar: Sensitivity) -> bool:
+    if not bar.seconds or slowdown.shape in (Shape.SPIKES, Shape.FROM_BIRTH):
+        return True
+    samples = last_seconds(detector.learned + detector.recent, bar.seconds)
+    return replace(slowdown, samples=samples).is_unbroken
 
 
 def _is_plain(verdict: Verdict) -> bool:
@@ -54,7 +61,7 @@ def verdict_to_open(
     is_stark = _is_stark(slowdown, bar)
     if (is_brief and not (is_one_long_step or is_stark)) or latest.ratio < bar.ratio:
         return None
-    if shape is Shape.STEP and slowdown.seconds < bar.seconds:
+    if not _has_lasted(slowdown, detector, bar):
         return None
     verdict = judge_slowdown(latest, kind, ranks)
     charge, case = verdict.charge, verdict.case
@@ -78,4 +85,5 @@ def verdict_to_open(
     samples = last_seconds(slowdown.samples, 2 * EVIDENCE_SECONDS[shape])
     earlier = replace(slowdown, samples=samples[: max(len(samples) // 3, 2)])
     is_lasting = judge_slowdown(earlier, kind, ranks).cause is verdict.cause
-    return verdict if is_lasting and (verdict.stands_out or shape is Shape.DRIFT) else None
+    is_costly = verdict.stands_out or shape is Shape.DRIFT or slowdown.is_held_alike
+    return verdict if is_lasting and is_costly else None

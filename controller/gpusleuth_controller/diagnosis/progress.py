@@ -62,6 +62,10 @@ class Progress:
     looks_alike: int = 0  # At its stack, in a row, that found it in the same functions.
     exit: Exit | None = None
 
+    @property
+    def functions(self) -> str:
+        return _LINE_NUMBER.sub("", self.stack)
+
     def update(self, rank: Rank, offset: float, end: float) -> None:
         launches = (r.value for r in rank.measurements.readings if r.signal in _LAUNCHES)
         finished = [self._note(Call(c.arrival_ns / 1e9 + offset, c)) for c in rank.collectives]
@@ -102,9 +106,8 @@ class Progress:
     def _note_event(self, event: Event, pid: int, at: float) -> None:
         details = dict(event.details)
         if event.signal == python.STUCK_STACK.name:
-            before, self.stack = self.stack, details.get("stack", "")
-            is_same = before and _LINE_NUMBER.sub("", before) == _LINE_NUMBER.sub("", self.stack)
-            self.looks_alike = self.looks_alike + 1 if is_same else 1
+            before, self.stack = self.functions, details.get("stack", "")
+            self.looks_alike = self.looks_alike + 1 if before and before == self.functions else 1
         elif event.signal == scheduler.PROCESS_EXIT.name and event.subject == str(pid):
             code = int(details["code"]) if details.get("code", "").isdecimal() else None
             self.exit = Exit(at, code, details.get("signal_name") or details.get("signal"))

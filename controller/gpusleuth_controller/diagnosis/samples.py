@@ -26,6 +26,7 @@ class Sample(msgspec.Struct, frozen=True, array_like=True):
     make_up: tuple[float, ...]
     # By what share of a step the other ranks waited longer than that one.
     wait_gap: float
+    held: float = 0.0  # The share of a step in which most ranks had no CPU. Only in a young job.
 
 
 def busy_ns(step: Step) -> int:

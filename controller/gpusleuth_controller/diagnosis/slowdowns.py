@@ -23,7 +23,7 @@ class Shape(StrEnum):
     STEP = "step"  # It began just now, and has not let up.
     SPIKES = "spikes"  # Short and repeated.
     DRIFT = "drift"  # It crept in too slowly for the latest model to show it.
-    FROM_BIRTH = "from birth"  # There is no healthy past, but the other ranks could go faster.
+    FROM_BIRTH = "from birth"  # There is no healthy past, but the job could plainly go faster.
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -95,9 +95,31 @@ class Slowdown:
         )
 
     @cached_property
+    def wait_gap(self) -> float:
+        return median(sample.wait_gap for sample in self.samples)
+
+    @cached_property
+    def held(self) -> float:
+        return median(sample.held for sample in self.samples)
+
+    @property
+    def is_held_alike(self) -> bool:
+        """No rank is healthy enough to stand in for the past."""
+        return self.shape is Shape.FROM_BIRTH and self.held > self.wait_gap
+
+    @cached_property
+    def spans(self) -> list[tuple[float, float]]:
+        """Without one sample that stands far out: a checkpoint there explains none of the rest."""
+        worst = max(self.samples, key=lambda sample: sample.pace)
+        is_odd = worst.pace - self.pace > max(self.lost_per_step, 0.2 * self.pace)
+        if self.shape is Shape.SPIKES or len(self.samples) < 3 or not is_odd:
+            return []
+        return [(self.start, worst.start), (worst.end, self.end)]
+
+    @cached_property
     def usual(self) -> float:
         if self.shape is Shape.FROM_BIRTH:
-            return self.pace * max(1 - median(sample.wait_gap for sample in self.samples), 0.01)
+            return self.pace * max(1 - max(self.wait_gap, self.held), 0.01)
         return self.reference.pace
 
     @cached_property

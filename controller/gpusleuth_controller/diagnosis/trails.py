@@ -1,6 +1,7 @@
 """What each rank has reported lately. Batches are kept as they came, and read only when needed."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +23,7 @@ from gpusleuth_core.signals import Signal, gpu
 
 _CLOCK_STEP = 0.25  # A larger correction of a node's clock would put frames out of order.
 _FRAMES_WITH_GPU = 10
+_LONGEST_GAP = 2.0
 _Item = TypeVar("_Item", Reading, Series)
 
 
@@ -72,6 +74,7 @@ class Trail:
     first_heard_at: float = 0.0
     heard_at: float = 0.0
     has_stepped: bool = False
+    followed_since: float = math.inf  # Its first step since it was last unheard.
     communicates: bool = False
     is_stage: bool = False  # Of a pipeline, so its work need not be like its peers'.
 
@@ -101,6 +104,10 @@ class Trail:
         if self.frames and self.frames[-1].offset - offset > _CLOCK_STEP:
             self.frames.clear()
         start, end = (ns / SECOND_NS + offset for ns in (batch.start_ns, batch.end_ns))
+        if self.frames and start - self.frames[-1].end > _LONGEST_GAP:
+            self.followed_since = math.inf
+        if rank.steps:
+            self.followed_since = min(self.followed_since, end)
         self.frames.append(Frame(start, end, offset, rank, batch.shared))
         self.heard_at = now
         self.progress.update(rank, offset, end)

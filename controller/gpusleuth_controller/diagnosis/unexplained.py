@@ -28,16 +28,15 @@ def is_worth_a_finding(
     is_long = slowdown.seconds >= _SHORTEST_SECONDS and len(slowdown.samples) >= _FEWEST_SAMPLES
     if not is_long or is_the_jobs_doing(case):
         return False
+    is_idle = is_asleep(case) and (not bar.seconds or slowdown.ratio >= bar.ratio_without_cause)
     if slowdown.shape is Shape.DRIFT:  # The modes have drifted along with it.
         is_lasting = slowdown.seconds > _SHORTEST_DRIFT and slowdown.is_unbroken
-        return is_lasting and is_asleep(case)
+        return is_lasting and is_idle
     if slowdown.shape is not Shape.STEP or detector.is_known_mode(slowdown):
         return False
     smallest = max(bar.ratio_without_cause, math.exp(_SPREADS * detector.modes[0].spread))
     is_large = slowdown.ratio >= smallest
-    return is_asleep(case) or (
-        is_large and bool(verdict.charge or not may_be_the_processor(case, bar))
-    )
+    return is_idle or (is_large and bool(verdict.charge or not may_be_the_processor(case, bar)))
 
 
 def is_asleep(case: Case) -> bool:

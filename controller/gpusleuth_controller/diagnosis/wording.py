@@ -42,6 +42,8 @@ def status_of(verdict: Verdict, symptom: Symptom, ranks: int) -> Status:
         chain, changes = [f"{who} loses time{where}"], [grown] if grown else []
         look = f"Profile {who}, for example with py-spy" if has_culprit else "Check the network"
         action = f"{look}, and check what changed in the job or its input when this started."
+    if verdict.also:
+        action += f" Besides, {verdict.also.clause}, which will delay the job once this is mended."
     if verdict.stands_out and ranks > 1:
         chain.append(f"the other ranks wait for {name_of(culprit) if has_culprit else 'them'}")
     chain.append(f"a step takes {_duration(slowdown.pace)} instead of {_duration(slowdown.usual)}")

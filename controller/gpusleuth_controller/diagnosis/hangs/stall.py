@@ -25,9 +25,9 @@ from gpusleuth_core.signals import host, network, scheduler, steps
 LONGEST_EXCUSE = 600.0
 _BUSY = 0.1  # Of one CPU.
 _SENDING = 100_000  # Bytes per second.
-# Not the two wrappers that stay on the stack throughout a recomputed or compiled model.
+# Not what stays on the stack throughout: a model's wrapper, or the main loop.
 _CHORE = re.compile(
-    r"^(?!checkpoint \(checkpoint\.py|compile_wrapper)"
+    r"^(?!checkpoint \(checkpoint\.py|compile_wrapper|\w*(train|fit)\w*_(and|with)_)"
     r"\w*(save|checkpoint|ckpt|upload|evaluat|validat|compil)",
     re.IGNORECASE | re.MULTILINE,
 )

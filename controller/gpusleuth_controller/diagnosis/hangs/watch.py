@@ -3,6 +3,7 @@
 It needs to hear from every rank: a silent agent is lost coverage, not a hang.
 """
 
+import zlib
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -35,7 +36,13 @@ _SHORTEST_SILENCE, _STEPS_OF_SILENCE = 9.0, 8
 _SILENCE_BEFORE_ANY_RHYTHM = 120.0
 _AFTERMATH = 2.0  # For the other ranks' reactions to an exit to arrive.
 _STALE = 3.0
+_PLACES_KEPT = 64
+_CERTAIN = 95  # Percent.
 _REFRESH_SECONDS = 10.0
+
+
+def _place(trail: Trail) -> int:
+    return zlib.crc32(trail.progress.functions.encode())
 
 
 class HangWatch(msgspec.Struct):
@@ -46,8 +53,12 @@ class HangWatch(msgspec.Struct):
     published_at: float = 0.0
     opened_at: float = 0.0
     gpus: int = 0
+    places: set[int] = set()  # Digests of the stacks that were seen in this pause.
+    resting_places: list[int] = []  # Those of pauses that were no hang.
 
-    def saw_movement(self, at: float, *, is_step: bool, now: float) -> Finding | None:
+    def saw_movement(
+        self, at: float, followed_since: float, *, is_step: bool, now: float
+    ) -> Finding | None:
         if self.finding:
             # Starting up again takes collectives too, but only a step is recovery.
             if not is_step or at < self.opened_at:
@@ -58,8 +69,13 @@ class HangWatch(msgspec.Struct):
             )
             self.finding, self.moved_at = replace(self.finding, status=status), at
             return self.close(now)
-        if self.moved_at:
+        if followed_since <= self.moved_at < at:
             self.longest_pause = max(self.longest_pause, at - self.moved_at)
+            self.resting_places = list(dict.fromkeys([*sorted(self.places), *self.resting_places]))[
+                :_PLACES_KEPT
+            ]
+        if self.moved_at < at:
+            self.places = set()
         self.moved_at = max(self.moved_at, at)
         return None
 
@@ -79,12 +95,24 @@ class HangWatch(msgspec.Struct):
             return None
         latest = max(trail.frames[-1].end for trail in ranks)
         allowed = _SILENCE_BEFORE_ANY_RHYTHM if period is None else _STEPS_OF_SILENCE * period
-        allowed = max(allowed, _SHORTEST_SILENCE, 1.5 * self.longest_pause)
+        shortest = max(allowed, _SHORTEST_SILENCE)
+        allowed = max(shortest, 1.5 * self.longest_pause)
         silence = latest - self.moved_at
-        if silence < allowed and not any(trail.progress.exit for trail in ranks):
+        if len(self.places) < _PLACES_KEPT:
+            self.places.update(_place(trail) for trail in ranks if trail.progress.stack)
+        has_exit = any(trail.progress.exit for trail in ranks)
+        if silence < shortest and not has_exit:
             return None
         reason = self._reason(ranks, silence, allowed, now, is_over)
+        if reason and silence < allowed and not (has_exit or self._is_unlike_a_rest(reason)):
+            return None
         return self._publish(reason, ranks, silence, period, now) if reason else None
+
+    def _is_unlike_a_rest(self, reason: Reason) -> bool:
+        """Then there is no need to outwait the job's long checkpoints."""
+        places = {_place(trail) for trail in reason.culprits if trail.progress.stack}
+        is_elsewhere = places and self.resting_places and places.isdisjoint(self.resting_places)
+        return reason.confidence >= _CERTAIN or bool(is_elsewhere)
 
     def _reason(
         self, ranks: Sequence[Trail], silence: float, allowed: float, now: float, is_over: bool
@@ -113,8 +141,12 @@ class HangWatch(msgspec.Struct):
         now: float,
     ) -> Finding | None:
         known = self.finding.status if self.finding else None
-        if known and reason.cause is Cause.UNKNOWN and known.cause is not Cause.UNKNOWN:
-            return None
+        # The event that named a link is forgotten long before such a hang ends.
+        is_vaguer = reason.cause is Cause.UNKNOWN or (
+            known and known.culprit.node and not reason.culprits
+        )
+        if known and known.cause is not Cause.UNKNOWN and is_vaguer:
+            return self._count_loss(silence, now)
         culprit = replace(culprit_in_common(reason.culprits), nic=reason.nic)
         is_same = known and (known.cause, known.culprit) == (reason.cause, culprit)
         if is_same and now - self.published_at < _REFRESH_SECONDS:
@@ -148,6 +180,14 @@ class HangWatch(msgspec.Struct):
         name = resource_name(self.job.name, self.job.uid, "hang", round(self.moved_at))
         self.opened_at, self.gpus = self.opened_at if known else now, gpus_of(ranks)
         self.finding, self.published_at = Finding(name, self.job, status), now
+        return self.finding
+
+    def _count_loss(self, silence: float, now: float) -> Finding | None:
+        if not (self.finding and self.gpus) or now - self.published_at < _REFRESH_SECONDS:
+            return None
+        impact = Impact(gpu_seconds_lost=round(silence * self.gpus))
+        self.finding = replace(self.finding, status=replace(self.finding.status, impact=impact))
+        self.published_at = now
         return self.finding
 
     def close(self, now: float, remark: str = "") -> Finding | None:
