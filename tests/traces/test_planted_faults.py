@@ -16,7 +16,7 @@ from support.trials import (
 )
 
 DDP, RESNET = "a100-ddp-rank0.json.gz", "v100-resnet50-workers4.json.gz"
-FIRST_SEED = int(os.environ.get("GPUSLEUTH_TEST_SEED", 2000))  # The rules were tuned below 2000.
+FIRST_SEED = int(os.environ.get("GPUSLEUTH_TEST_SEED", 3000))  # The rules were tuned below 3000.
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -50,6 +50,11 @@ def test_in_a_folder_the_rank_is_named_and_not_those_that_wait_for_it(fault, ste
     assert (found.cause, found.culprit.rank) == (cause, 1)
     assert all(name in found.summary for name in names)
     assert "which waits" in found.chain[-1]
+
+
+def test_an_occasional_wait_of_the_baseline_is_not_blamed_beside_a_fault():
+    verdict = run_spliced_trial("two-of-128-ranks/rank-0.json.gz", 2024)
+    assert (verdict.right, verdict.false_findings) == (True, [])
 
 
 def assert_nineteen_in_twenty(verdicts):

@@ -61,6 +61,15 @@ class Placement:
         return kind
 
     @cached_property
+    def host_waits(self) -> dict[WaitKey, float]:
+        """How long the host spends in each wait in an average step."""
+        times: dict[WaitKey, float] = {}
+        for wait in (wait for wait in self.waits if wait.on_host):
+            share = (wait.end - wait.start) / len(self.graph.steps.starts)
+            times[wait.key] = times.get(wait.key, 0.0) + share
+        return times
+
+    @cached_property
     def alone(self) -> Mask:
         return np.where(self.slot == NONE, False, ~self._overlapped(np.ones(len(self.slot), bool)))
 
@@ -97,7 +106,7 @@ class Routine:
     def __init__(self, seen: Placement, templates: Templates) -> None:
         graph, slot, slots = seen.graph, seen.slot, templates.slot_count
         self.templates, self.shortest = templates, seen.shortest
-        self.habitual_waits = _habitual_waits(seen, slots)
+        self.habitual_waits, self.host_waits = _habitual_waits(seen, slots), seen.host_waits
 
         # Gaps tell what is usual only where nothing extra was in them or had drained the queue.
         clear = seen.previous == np.arange(len(slot)) - 1

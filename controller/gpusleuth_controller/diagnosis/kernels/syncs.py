@@ -25,13 +25,15 @@ from gpusleuth_controller.diagnosis.kernels.waits import Wait
 from gpusleuth_controller.diagnosis.kernels.wording import span_of_time
 from gpusleuth_core.findings import Cause
 
+_CLEARLY_LONGER = 1.25
+
 
 def find(comparison: Comparison, path: CriticalPath, least: float) -> Iterator[Incident]:
     graph = comparison.graph
     loading = Coverage(graph.spans[named(graph.timeline, graph.spans, LOADER)])
     spent: Counter[int] = Counter()  # By step, so that no idle time is blamed on two waits.
     for wait in sorted(comparison.seen.waits, key=lambda wait: wait.start):
-        if wait.key in comparison.routine.habitual_waits:
+        if wait.key in comparison.routine.habitual_waits or _is_no_worse(comparison, wait):
             continue
         if wait.on_host:
             victim, delay = _immediate_delay(comparison, path, wait, loading)
@@ -46,6 +48,12 @@ def find(comparison: Comparison, path: CriticalPath, least: float) -> Iterator[I
             yield _incident(comparison, wait, wait.follower, lost, least, awaited, habit=False)
     for wait, lost, bar in costly_habits(comparison, loading, least):
         yield _incident(comparison, wait, wait.follower, lost, bar, NONE, habit=True)
+
+
+def _is_no_worse(comparison: Comparison, wait: Wait) -> bool:
+    """The reference makes it now and then too, and waits about as long."""
+    before = None if comparison.with_itself else comparison.routine.host_waits.get(wait.key)
+    return before is not None and comparison.seen.host_waits[wait.key] <= _CLEARLY_LONGER * before
 
 
 def _idle_after(graph: Graph, wait: Wait, loading: Coverage) -> float:
