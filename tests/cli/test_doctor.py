@@ -29,7 +29,8 @@ def test_a_switch_turns_off_one_collector_or_one_group():
     assert "nccl.ras" not in listed["nccl"]["probeGroups"]
     assert listed["nic"]["probeGroups"] == ["nic.filters"]
     assert listed["python_gc"]["state"] == "absent"
-    assert (listed["steps"]["state"], listed["steps"]["probeGroups"]) == ("working", ["steps"])
+    assert listed["steps"]["state"] == "working"
+    assert listed["steps"]["probeGroups"] == ["steps", "steps.work"]
 
 
 def test_without_privileges_it_still_reports_and_gives_the_remedy():
