@@ -13,9 +13,10 @@ from real_cluster.cluster import attempt, items, kubectl, on_node, run, say, tab
 from real_cluster.control_plane import LIVE
 from real_cluster.guests import GUESTS
 from real_cluster.layers import layers_of
-from real_cluster.workloads import CHART, HOME, IMAGE, RELEASE, TENANT
+from real_cluster.workloads import HOME, IMAGE, RELEASE, TENANT
 from support import patches
 from support.children import child
+from support.paths import ROOT
 
 pytestmark = [pytest.mark.long, pytest.mark.real_cluster, pytest.mark.timeout(0)]
 
@@ -196,8 +197,7 @@ def test_an_upgrade_that_replaces_every_pod_keeps_secrets_model_and_findings():
     with child(*models, "-o", r'jsonpath={.status.model}{"\n"}') as watch:
         assert watch.hear() == "Ready"
         say("helm upgrade")
-        definitions = run("helm", "show", "crds", CHART)
-        kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=definitions)
+        kubectl("apply", "--server-side", "--force-conflicts", "-f", ROOT / "crds")
         run("helm", "upgrade", *RELEASE, *IMAGE, "--set", changes)
         workloads.await_release()
         wait_for(lambda: not pods & uids("pods", HOME), "the old pods to go")
