@@ -78,7 +78,7 @@ class _TimesAsText(yaml.SafeLoader):
     """A time that was written without quotes is still the resource's string."""
 
 
-_TimesAsText.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_TimesAsText.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _listed(document: Any) -> Any:

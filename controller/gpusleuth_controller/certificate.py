@@ -23,7 +23,8 @@ class Certificate:
         while not (first := self._if_changed()):
             if stop.wait(0.5):
                 return None
-        return grpc.dynamic_ssl_server_credentials(first, self._if_changed)
+        # gRPC takes None for "unchanged", which its stubs leave out.
+        return grpc.dynamic_ssl_server_credentials(first, self._if_changed)  # type: ignore[arg-type]
 
     def _read(self) -> tuple[bytes, bytes]:
         return self._key.read_bytes(), self._chain.read_bytes()

@@ -20,8 +20,9 @@ from gpusleuth_cli.units import counted
 from gpusleuth_core.findings import seconds_of
 from gpusleuth_core.kube.client import MONITORED_JOBS, PODS, ApiError, Object, Resource
 from gpusleuth_core.kube.monitored_jobs import Coverage, MonitoredJob
+from gpusleuth_operator.annotations import MONITOR
 from gpusleuth_operator.launchers import identify
-from gpusleuth_operator.pods import MONITOR, Owner, PodFacts, read_pod
+from gpusleuth_operator.pods import Owner, PodFacts, read_pod
 
 _OPERATOR_SECONDS = 30  # More than it takes to list a new pod.
 _STATES: dict[str, State] = {

@@ -260,7 +260,7 @@ def _has_grown(before: Sequence[int], during: Sequence[int]) -> bool:
     if 3 * len(sizes) <= len(before) and new > max(len(during) / 2, 1):
         return True
     usual, now = (list(map(math.log, works)) for works in (before, during))
-    chance = stdev(usual) * (1 / len(usual) + 1 / len(now)) ** 0.5
+    chance = stdev(usual) * math.sqrt(1 / len(usual) + 1 / len(now))
     return fmean(now) - fmean(usual) > _STANDARD_ERRORS * (1 + 5 / len(usual)) * chance
 
 

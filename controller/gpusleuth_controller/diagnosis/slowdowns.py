@@ -136,7 +136,7 @@ class Slowdown:
 
     @property
     def is_unbroken(self) -> bool:
-        return min(sample.pace for sample in self.samples) > self.usual * SMALLEST_RATIO**0.5
+        return min(sample.pace for sample in self.samples) > self.usual * math.sqrt(SMALLEST_RATIO)
 
     @property
     def lost_per_step(self) -> float:

@@ -112,7 +112,9 @@ class _Update:
             focus=self._names[self._focus],
             focus_row=focus_row,
             own_time=self._own_time(spent),
-            step=columns.joined(earlier and earlier.step, _medians(spent.values(), "step")),
+            step=columns.joined(
+                earlier.step if earlier else None, _medians(spent.values(), "step")
+            ),
             phases=self._phases(same.phases if same else {}, [spent[focus_row]]),
             peer_phases=self._phases(earlier.peer_phases if earlier else {}, peers),
             signals=self._lines(),

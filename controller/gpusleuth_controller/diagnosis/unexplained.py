@@ -60,7 +60,7 @@ def is_the_jobs_doing(case: Case) -> bool:
     # A server that polls never sleeps, so a lighter load looks like longer handling.
     if case.rise(steps.HANDLING) - case.per_step_waiting_for_device() > lost / 2:
         return True
-    return case.work_growth / case.work_excess() >= case.slowdown.ratio**0.6
+    return case.work_growth / case.work_excess() >= math.pow(case.slowdown.ratio, 0.6)
 
 
 def may_be_the_processor(case: Case, bar: Sensitivity) -> bool:

@@ -25,7 +25,9 @@ class Coverage:
     def __or__(self, other: "Coverage") -> "Coverage":
         starts = np.r_[self._starts[1:], other._starts[1:]]
         ends = starts + np.r_[self._lengths[1:], other._lengths[1:]]
-        return Coverage(np.rec.fromarrays([starts, ends], names="start,end"))
+        return Coverage(
+            np.rec.fromarrays([starts, ends], dtype=[("start", starts.dtype), ("end", ends.dtype)])
+        )
 
     def _until(self, time: ArrayLike) -> Any:
         at = np.searchsorted(self._starts, time, "right") - 1
