@@ -41,7 +41,7 @@ class Churn:
     def wave(self):
         job, program = JOBS[self._waves % 2], launch_loop()
         self._waves += 1
-        serials = range(len(self.expected), len(self.expected) + len(self._pids))
+        serials = range((self._waves - 1) * len(self._pids), self._waves * len(self._pids))
         with self.jobs.between_two_windows():
             self._end()
             for serial, pid in zip(serials, self._pids, strict=True):
@@ -83,7 +83,10 @@ class Churn:
         self._end()
         eventually(lambda: not known_processes(), "the agent to forget them", 30, every=0.25)
         eventually(lambda: not map_entries(self.seen.agent), "its maps to empty", 30)
-        self._count()
+        assert dict(self._count()) == dict(self.expected) != {}
+        self.counted.clear()
+        self.expected.clear()
+        gc.collect()
 
 
 def known_processes():
@@ -110,10 +113,7 @@ def test_nothing_leaks_and_every_call_goes_to_its_own_job(waves, width):
                 churn.settle()
                 blocks.append(sys.getallocatedblocks())
         eventually(lambda: held() <= before, "its descriptors and threads to go", 30)
-    assert dict(churn.counted) == dict(churn.expected)
-    assert len(churn.expected) == waves * width
-    # The test's own two tables take up to five small objects for each process.
-    assert blocks[-1] - blocks[0] < 6 * waves * width
+    assert blocks[-1] - blocks[0] < waves * width // 2  # Not even one small object for each.
     print(f"{waves * width} processes on {width} pids; {blocks[-1] - blocks[0]} more objects")
 
 
