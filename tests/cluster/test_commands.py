@@ -26,12 +26,19 @@ def altered_kubeconfig(cluster, folder, old, new):
     return str(folder / "kubeconfig")
 
 
-@pytest.mark.parametrize("command", ["agent", "operator", "jobs"])
-def test_an_unusable_kubeconfig_is_named_but_not_quoted(command, tmp_path):
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        ("agent", "no usable cluster credentials in {}"),
+        ("operator", "no usable cluster credentials in {}"),
+        ("jobs", "{} is not a kubeconfig file"),
+    ],
+)
+def test_an_unusable_kubeconfig_is_named_but_not_quoted(command, complaint, tmp_path):
     (tmp_path / "broken").write_text("users: [{token: s3cret")
     status, line = failure(command, KUBECONFIG=str(tmp_path / "broken"))
     assert (status, "s3cret" in line) == (1, False)
-    assert f"no usable cluster credentials in {tmp_path / 'broken'}" in line
+    assert complaint.format(tmp_path / "broken") in line
 
 
 def test_an_api_server_that_does_not_answer(cluster, tmp_path):
