@@ -70,18 +70,21 @@ class Incident(msgspec.Struct):
             interval = _REVISION_SECONDS if is_news else _REFRESH_SECONDS
             if now - self.published_at < interval or self._is_letting_up(slowdown):
                 return None
-        elif known.cause is not Cause.UNKNOWN or status.cause is Cause.UNKNOWN:
-            patience = _REFRESH_SECONDS if status.cause is Cause.UNKNOWN else _REVISION_SECONDS
-            if self.rival != (status.cause, status.culprit):
-                self.rival, self.rival_since = (status.cause, status.culprit), slowdown.end
-            is_lasting = slowdown.end - self.rival_since >= patience / 2
-            if (
-                slowdown.end - self.confirmed_at < max(patience, 2 * slowdown.pace)
-                or not is_lasting
-            ):
-                return None
+        elif not self._gives_way(status, slowdown):
+            return None
         self.ratio, self.confirmed_at = slowdown.ratio, slowdown.end
         return self._publish(status, now)
+
+    def _gives_way(self, status: Status, slowdown: Slowdown) -> bool:
+        """To another cause or culprit. One sample never does it: it may straddle the recovery."""
+        if self.rival != (status.cause, status.culprit):
+            self.rival, self.rival_since = (status.cause, status.culprit), slowdown.end
+            return False
+        if self.finding.status.cause is Cause.UNKNOWN and status.cause is not Cause.UNKNOWN:
+            return not self._is_letting_up(slowdown)
+        patience = _REFRESH_SECONDS if status.cause is Cause.UNKNOWN else _REVISION_SECONDS
+        is_outdated = slowdown.end - self.confirmed_at >= max(patience, 2 * slowdown.pace)
+        return is_outdated and slowdown.end - self.rival_since >= patience / 2
 
     def _is_letting_up(self, slowdown: Slowdown) -> bool:
         """A window that reaches past the recovery would understate the incident."""
