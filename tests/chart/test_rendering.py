@@ -105,7 +105,7 @@ def test_values_as_people_type_them_mean_what_they_say():
           podAnnotations: {port: 7448}
           extraEnv: [{name: GPUSLEUTH_LOG_FORMAT, value: json}, {name: DEBUG, value: 1}]
         controller: {recordingsKept: 0}
-        operator: {nodePolicy: off, findingTtl: 0, findingsPerJob: 1000000}
+        operator: {nodePolicy: off, findingTtl: 0, findingsPerJob: 1000000, nodePolicyMaxNodes: 0}
         """,
     )
     agent, controller, operator = (objects[name] for name in WORKLOADS.values())
@@ -124,6 +124,7 @@ def test_values_as_people_type_them_mean_what_they_say():
         "GPUSLEUTH_FINDINGS_PER_JOB": "1000000",
         "GPUSLEUTH_NODE_POLICY": "off",
         "GPUSLEUTH_NODE_POLICY_DRY_RUN": "false",
+        "GPUSLEUTH_NODE_POLICY_MAX_NODES": "0",
     }.items() <= variables(operator).items()
 
 
@@ -137,6 +138,7 @@ def test_values_as_people_type_them_mean_what_they_say():
         ("operator.nodePolicy=cordon", "nodePolicy"),
         ("controller.redis=redis.example.com", "controller/redis"),
         ("controller.redis=redis://:word@redis.example.com", "put it in a Secret"),
+        ("controller.tlsCaConfigMap=ca", "needs controller.tlsSecretName"),
         ("controller.redisCa.secretName=ca", "rediss://"),
     ],
 )
@@ -178,9 +180,17 @@ def test_permissions_come_only_with_the_option_that_needs_them(plain, everything
     dry_run = render("--set=operator.nodePolicy=taint,operator.nodePolicyDryRun=true")
     assert on(plain, "nodes", "nodes/status", "mutatingwebhookconfigurations") == set()
     assert on(dry_run, "nodes", "nodes/status") == {("get", "*"), ("list", "*")}
+    assert on(dry_run, "gpuanomalies") == on(plain, "gpuanomalies")
     assert on(everything, "pods") == {("list", "*"), ("watch", "*")}
     assert "*" not in {name for _, name in on(everything, "secrets", "configmaps")}
     assert {resource for resource, *_ in grants(everything, "agent")} == {"monitoredjobs"}
+
+
+def test_with_a_configmap_for_your_ca_no_kubelet_is_sent_a_secret_for_the_agent():
+    objects = render("--set=controller.tlsSecretName=own,controller.tlsCaConfigMap=own-ca")
+    volumes = pod_template(objects[WORKLOADS["agent"]])["spec"]["volumes"]
+    assert {"name": "ca", "configMap": {"name": "own-ca"}} in volumes
+    assert not any("secret" in volume for volume in volumes)
 
 
 def test_viewers_may_read_every_resource_and_write_none(plain):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import tarfile
 from pathlib import PurePath
 
@@ -18,11 +19,12 @@ from support import patches
 from support.children import child
 from support.paths import ROOT
 
-pytestmark = [pytest.mark.long, pytest.mark.real_cluster, pytest.mark.timeout(0)]
+pytestmark = [pytest.mark.long, pytest.mark.real_cluster, pytest.mark.timeout(3600)]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def release():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the guests are stopped.
     cluster.build()
     try:
         cluster.start()
@@ -76,13 +78,19 @@ def active_rows():
     return [row for row in rows if row["PHASE"] == "Active"]
 
 
-def await_row(symptoms):
-    def named():
-        return [r for r in active_rows() if r["SYMPTOM"] in symptoms and r["CAUSE"] != "Unknown"]
+def await_row(symptoms, expected):
+    """Once it is there, it must be the only explanation on offer."""
 
-    [row] = wait_for(named, "a finding with a cause", minutes=3)
-    print(kubectl("get", "gpuanomalies", "-n", TENANT))
-    return row
+    def explanations():
+        rows = [r for r in active_rows() if r["SYMPTOM"] in symptoms and r["CAUSE"] != "Unknown"]
+        return rows if expected in map(who, rows) else None
+
+    try:
+        rows = wait_for(explanations, f"the row {expected}", minutes=3)
+    finally:
+        print(kubectl("get", "gpuanomalies", "-n", TENANT))
+    assert [who(row) for row in rows] == [expected]
+    return rows[0]
 
 
 def who(row):
@@ -108,10 +116,12 @@ def assert_no_restarts(namespace):
 
 
 def test_with_only_the_images_name_set_it_passes_helm_test():
-    report = run("helm", "test", "gpusleuth", "-n", HOME, "--logs", "--timeout", "15m")
+    try:
+        report = run("helm", "test", "gpusleuth", "-n", HOME, "--logs", "--timeout", "15m")
+    finally:
+        attempt("kubectl", "delete", "pod", "gpusleuth-test", "-n", HOME, "--wait=false")
     assert "work together" in report
     assert_no_restarts(HOME)
-    kubectl("delete", "pod", "gpusleuth-test", "-n", HOME, "--wait=false")
 
 
 def test_only_the_agent_runs_as_root():
@@ -152,11 +162,10 @@ def test_another_tenants_busy_pod_is_found_but_not_named():
     kubectl("apply", "-f", workloads.NEIGHBOUR)
     try:
         kubectl("wait", "--for=condition=Ready", "-f", workloads.NEIGHBOUR, "--timeout=10m")
-        row = await_row(["Slowdown", "TailLatency"])
+        row = await_row(["Slowdown"], ("train", "CPUInterference", "node-b", rank, pod))
         status = status_of(row)
     finally:
         kubectl("delete", "-f", workloads.NEIGHBOUR, "--wait=false")
-    assert who(row) == ("train", "CPUInterference", "node-b", rank, pod)
     assert status["culprit"]["pid"] == rank_pid("node-b")
     assert not re.search(r"miner|\(sh\)", json.dumps(status))
     wait_for(lambda: status_of(row)["phase"] == "Resolved", "it to resolve", minutes=3)
@@ -165,16 +174,15 @@ def test_another_tenants_busy_pod_is_found_but_not_named():
 def test_a_stopped_rank_is_found_as_the_docs_show():
     rank, pod = workloads.ranks()["node-b"]
 
-    def send(signal):
-        script = f"kill -{signal} $(cat /tmp/train.pid)"
+    def send(name):
+        script = f"kill -{name} $(cat /tmp/train.pid)"
         kubectl("exec", "-n", TENANT, pod, "--", "sh", "-c", script)
 
     send("STOP")
     try:
-        row = await_row(["Hang"])
+        row = await_row(["Hang"], ("train", "RankStalled", "node-b", rank, pod))
     finally:
         send("CONT")
-    assert who(row) == ("train", "RankStalled", "node-b", rank, pod)
     wait_for(lambda: status_of(row)["phase"] == "Resolved", "it to resolve", minutes=3)
 
 
@@ -213,39 +221,44 @@ def test_an_upgrade_that_replaces_every_pod_keeps_secrets_model_and_findings():
     assert_no_restarts(HOME)
 
 
-def asking_for_kernels(name):
+def create_pod_that_asks_for_kernels():
     script = "head -c 4 ${CUDA_INJECTION64_PATH:-/dev/null}"
     container = {"name": "main", "image": "busybox:stable", "command": ["sh", "-c", script]}
     annotations = {"gpusleuth.io/monitor": "true", "gpusleuth.io/kernels": "true"}
-    metadata = {"name": name, "namespace": "default", "annotations": annotations}
+    metadata = {"generateName": "kernels-", "annotations": annotations}
     spec = {"restartPolicy": "Never", "containers": [container]}
-    return json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    pod = json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    return json.loads(kubectl("create", "-o", "json", "-f", "-", stdin=pod))
 
 
 def output_of(pod):
-    kubectl("wait", f"pod/{pod}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=10m")
-    return kubectl("logs", pod, "-c", "main").strip()
+    name = pod["metadata"]["name"]
+    kubectl("wait", f"pod/{name}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=10m")
+    return kubectl("logs", name, "-c", "main").strip()
 
 
 def test_the_webhook_gives_a_pod_the_cupti_library():
-    manifest = asking_for_kernels("with-webhook")
-    trial = ("create", "--dry-run=server", "-o", "json", "-f", "-")
-    # It fails open, also while the operator is still loading it.
-    wait_for(lambda: "initContainers" in kubectl(*trial, stdin=manifest), "the webhook", minutes=3)
-    kubectl("create", "-f", "-", stdin=manifest)
-    assert output_of("with-webhook") == "\x7fELF"
+    def changed_pod():
+        pod = create_pod_that_asks_for_kernels()
+        if "initContainers" in pod["spec"]:
+            return pod
+        # The webhook fails open, and an emulated operator may take longer than its three seconds.
+        kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
+        return None
+
+    assert output_of(wait_for(changed_pod, "the webhook", minutes=3)) == "\x7fELF"
 
 
 def test_uninstalling_leaves_no_probe_and_blocks_no_pod():
     findings = uids("gpua", TENANT)
     say("helm uninstall")
     run("helm", "uninstall", "gpusleuth", "-n", HOME, "--timeout", "15m")
-    kubectl("create", "-f", "-", stdin=asking_for_kernels("after-uninstall"))
+    latecomer = create_pod_that_asks_for_kernels()
     step = last_step()
     wait_for(lambda: not uids("pods", HOME), "the release's pods to go")
     assert [patched_pages(node) for node in GUESTS] == [0, 0]
     assert (uids("monitoredjobs", TENANT), findings <= uids("gpua", TENANT)) == (set(), True)
     wait_for(lambda: last_step() > step, "the job to go on")
     assert_no_restarts(TENANT)
-    assert output_of("after-uninstall") == ""
+    assert output_of(latecomer) == ""
     kubectl("delete", "namespace", TENANT, "--timeout=10m")

@@ -43,6 +43,9 @@ controller:
   # Your own certificate for NAME-controller.NAMESPACE.svc: a Secret with tls.crt, tls.key and
   # ca.crt, as cert-manager writes. By default the operator issues and rotates one.
   tlsSecretName: ""
+  # A ConfigMap with that certificate's ca.crt. Without it agents mount the Secret: they get only
+  # ca.crt, but every kubelet may then read the key.
+  tlsCaConfigMap: ""
   # Incident recordings in the whole cluster, of up to 512 KiB each. 0 keeps none.
   recordingsKept: 100
   nodeSelector: {kubernetes.io/os: linux}

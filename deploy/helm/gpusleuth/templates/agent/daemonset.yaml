@@ -1,5 +1,9 @@
 {{- $name := include "gpusleuth.name" . -}}
 {{- $agent := list . "agent" -}}
+{{- $controller := .Values.controller -}}
+{{- if and $controller.tlsCaConfigMap (not $controller.tlsSecretName) -}}
+{{- fail "controller.tlsCaConfigMap is the CA of your own certificate, so it needs controller.tlsSecretName" -}}
+{{- end -}}
 {{- $settings := dict
   "CONTROLLER" (print (include "gpusleuth.host" (list . "controller")) ":7447")
   "HOST_ROOT" "/host"
@@ -53,12 +57,13 @@ spec:
         - name: host
           hostPath: {path: /, type: Directory}
         - name: ca
-          {{- with .Values.controller.tlsSecretName }}
+          {{- if and $controller.tlsSecretName (not $controller.tlsCaConfigMap) }}
           secret:
-            secretName: {{ quote . }}
+            secretName: {{ quote $controller.tlsSecretName }}
             items: [{key: ca.crt, path: ca.crt}]
           {{- else }}
-          configMap: {name: {{ $name }}-ca}
+          configMap:
+            name: {{ $controller.tlsCaConfigMap | default (print $name "-ca") | quote }}
           {{- end }}
         # It names this node, and the API server itself does not accept it.
         - name: token

@@ -24,13 +24,13 @@ rules:
     resources: [events]
     verbs: [create]
   {{- if ne (include "gpusleuth.nodePolicy" .) "off" }}
-  - apiGroups: [gpusleuth.io]
-    resources: [gpuanomalies]
-    verbs: [patch]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list]
   {{- if not .Values.operator.nodePolicyDryRun }}
+  - apiGroups: [gpusleuth.io]
+    resources: [gpuanomalies]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
