@@ -1,4 +1,4 @@
-"""Renews the controllers' Lease for as long as this one can reach Redis."""
+"""Renews the controllers' Lease for as long as this one can write to Redis."""
 
 import logging
 import socket
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def beat(client: Client, store: Store, namespace: str) -> None:
-    # Redis's clock, because a controller that cannot read it diagnoses nothing.
+    store.check_writable()  # Or it diagnoses nothing.
     now = datetime.fromtimestamp(store.now(), UTC)
     lease = {
         "apiVersion": "coordination.k8s.io/v1",

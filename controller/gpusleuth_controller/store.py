@@ -43,6 +43,10 @@ class Store:
         seconds, microseconds = self.redis.time()
         return float(seconds + microseconds / 1e6)
 
+    def check_writable(self) -> None:
+        """A replica, or a server that cannot save, refuses any script that might write."""
+        self.redis.eval("#!lua flags=allow-oom\nreturn 1", 0)
+
     def jobs(self) -> set[JobId]:
         jobs = set()
         for member in self.redis.smembers(JOBS):

@@ -116,6 +116,9 @@ def test_without_a_working_controller_no_job_looks_covered(
     for _ in range(2):
         heartbeat.beat(controller, store, namespace.name)
         assert [after(LAPSE_SECONDS), after(LAPSE_SECONDS)] == [full, full]
+    redis_server.client.replicaof("127.0.0.1", redis_server.port)  # As after a fail-over.
+    with pytest.raises(redis.ReadOnlyError):
+        heartbeat.beat(controller, store, namespace.name)
     redis_server.kill()
     with pytest.raises(redis.RedisError):
         heartbeat.beat(
