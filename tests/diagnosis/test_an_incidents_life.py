@@ -92,6 +92,17 @@ def test_a_silent_job_has_no_coverage(learned):
     assert diagnoser.coverage().ranks_seen == 0
 
 
+@pytest.mark.parametrize(("absence", "is_kept"), [(90, True), (700, False)])
+def test_a_lone_ranks_model_outlasts_its_agents_replacement(learned, absence, is_kept):
+    job, diagnoser = learned(ranks=1, seconds=12)
+    job.silent_nodes = {"node-0"}
+    job.feed(diagnoser, absence)
+    diagnoser.tick(job.now)
+    job.silent_nodes = set()
+    assert job.feed(diagnoser, 1) == []
+    assert diagnoser.coverage().model_ready == is_kept
+
+
 def test_a_snapshot_carries_it_over_unchanged(learned):
     job, diagnoser = learned()
     job.ranks[1].neighbour = 0.5

@@ -38,6 +38,10 @@ class Cohort(msgspec.Struct):
     mild_spells: list[tuple[float, Cause]] = []  # When the latest mild incidents opened.
 
     @property
+    def is_ready(self) -> bool:
+        return any(detector.modes for detector in self.detectors.values())
+
+    @property
     def period(self) -> float | None:
         """Seconds from step to step, for the slowest kind that is known."""
         known = [d.learned or (d.recent if self.incident else []) for d in self.detectors.values()]

@@ -26,6 +26,7 @@ from gpusleuth_core.findings import Cause, Finding
 
 _STATE_VERSION = 1
 _COHORT_SILENCE = 30.0
+_MODEL_KEPT_SECONDS = 600.0  # Of a lone rank, whose agent may be being replaced.
 _TICK_INTERVAL = 0.45
 _SILENT = "Its ranks have ended or stopped reporting."
 _ENDED = "It was still so when the job ended or was no longer watched."
@@ -114,9 +115,9 @@ class Diagnoser:
 
     def coverage(self) -> Coverage:
         trails = self._roster.present()
-        detectors = (d for c in self._state.cohorts.values() for d in c.detectors.values())
+        cohorts = (self._state.cohorts.get(key) for key in {TOGETHER, *map(cohort_key, trails)})
         expected = max((trail.latest.world_size for trail in trails), default=0)
-        return Coverage(len(trails), expected or None, any(d.modes for d in detectors))
+        return Coverage(len(trails), expected or None, any(c and c.is_ready for c in cohorts))
 
     def feed(self, batch: FeatureBatch, now: float) -> list[Finding]:
         if (offset := self._state.clocks.offset_for(batch, now)) is None:
@@ -140,7 +141,7 @@ class Diagnoser:
             changed += state.kernels.merge(cohort.close(now, _SILENT))
             if cohort.key == TOGETHER:  # It stays, so that a restart keeps the model.
                 changed.append(state.hang.close(now, _SILENT))
-            else:
+            elif not cohort.is_ready or now - cohort.heard_at > _MODEL_KEPT_SECONDS:
                 del state.cohorts[cohort.key]
                 self._samplers.pop(cohort.key, None)
         changed += state.kernels.resolve_stale(self._roster, now)

@@ -113,7 +113,7 @@ class Slowdown:
         worst = max(self.samples, key=lambda sample: sample.pace)
         is_odd = worst.pace - self.pace > max(self.lost_per_step, 0.2 * self.pace)
         if self.shape is Shape.SPIKES or len(self.samples) < 3 or not is_odd:
-            return []
+            return [(self.start, self.end)]
         return [(self.start, worst.start), (worst.end, self.end)]
 
     @cached_property
