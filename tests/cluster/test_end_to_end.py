@@ -135,8 +135,9 @@ def test_the_disturbed_rank_is_named_and_only_annotated_pods_are_probed(
     wait_for(lambda: not patched_pages(ranks[1].pid), "the second pod's probes to go")
     wait_for(lambda: not redis_server.client.keys(), "the job's state to be deleted")
     assert (namespace.jobs(), rows()) == ([], resolved)
-    reasons = [event["reason"] for event in namespace.events()]
-    assert (reasons.count("CPUInterference"), reasons.count("Resolved")) == (2, 2)
+    reasons = [(event["involvedObject"]["kind"], event["reason"]) for event in namespace.events()]
+    for kind in ("GPUAnomaly", "Pod"):
+        assert [reasons.count((kind, each)) for each in ("CPUInterference", "Resolved")] == [2, 2]
 
     for service in services.values():
         assert (service.terminate(), "Traceback" in service.output()) == (0, False)

@@ -1,7 +1,9 @@
 """Known collectives among processes on the stand-in NCCL, reported through real uprobes."""
 
 import json
+import math
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -287,14 +289,20 @@ def test_events_lost_while_the_agent_is_held_up_are_counted_and_end_absolute_num
     with nccl_ranks(1) as [rank], watching([rank]) as seen:
         make_world([rank])
         with running:
+            start = time.monotonic()
             assert run(rank, "sum(all_reduce('world') for _ in range(15000))") == 0
+            renewals = math.ceil((time.monotonic() - start) / 0.5)
         seen.wait_windows()
         run(rank, "all_reduce('world')")
         seen.wait_windows()
         lost = seen.status("nccl").lost_events
 
     *before, after = seen.collectives()
-    # A call makes two events, and the last to be reported may have lost only its second.
-    assert lost // 2 == 15000 - len(before) > 0
-    assert all(collective.sequence_is_absolute for collective in before)
+    # A call makes two events. Each renewal of the job's ration ends a gap and starts another, and
+    # a call at either edge may have lost only one.
+    missing = 15000 - len(before)
+    assert missing > 0 and -renewals <= lost - 2 * missing <= 1 + renewals
+    exact = [collective.sequence for collective in before if collective.sequence_is_absolute]
+    assert exact == list(range(exact[0], exact[0] + len(exact))) and len(exact) > 1000
+    assert all(collective.sequence_is_absolute for collective in before[: len(exact)])
     assert (after.sequence_is_absolute, after.communicator_is_global) == (False, True)
