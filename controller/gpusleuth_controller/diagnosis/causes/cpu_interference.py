@@ -35,6 +35,9 @@ def examine(case: Case) -> Charge | None:
         extra = max(extra, delay.observed - (delay.baseline or 0) / case.slowdown.ratio - excused)
     takers = [change.subject for change in case.changes_by_subject(scheduler.CPU_TAKEN)]
     taker = next((name for name in takers if not name.startswith("(")), "another process")
+    remedy = f"Stop or move {taker} on {case.trail.node}"
+    if not taker.startswith("pid "):
+        remedy = f"Have an administrator find it on {case.trail.node} (top) and move it"
     return Charge(
         Cause.CPU_INTERFERENCE,
         explained=extra / case.slowdown.lost_share,
@@ -46,6 +49,6 @@ def examine(case: Case) -> Charge | None:
         ],
         is_by_outsider=True,
         changes=[neighbours, delay],
-        action=f"Stop or move {taker} on {case.trail.node}, or give the job CPUs of its own "
+        action=f"{remedy}, or give the job CPUs of its own "
         "(in Kubernetes: Guaranteed pods with whole CPUs, under the static CPU manager policy).",
     )
