@@ -258,3 +258,12 @@ def test_a_lesser_fault_on_another_rank_is_mentioned_but_not_blamed(learned):
     assert (status.cause, status.culprit.rank) == (Cause.CPU_INTERFERENCE, 0)
     assert [other.cause for other in status.alternatives] == [Cause.DATA_LOADER_STALL]
     assert "rank 3 on node-1 is held up by its DataLoader" in status.action
+
+
+@pytest.mark.parametrize(("stalled", "causes"), [(0.03, {Cause.MEMORY_PRESSURE}), (0.008, set())])
+def test_a_host_fault_beside_a_slower_processor_must_be_grave_by_itself(learned, stalled, causes):
+    job, diagnoser = learned(ranks=2, seconds=15)
+    rank = job.ranks[1]
+    rank.work, rank.data = 0.15, stalled
+    rank.signals = {host.MEMORY_LIMIT_HITS: 200, host.MAJOR_FAULTS: 2000}
+    assert {finding.status.cause for finding in job.feed(diagnoser, 6)} == causes

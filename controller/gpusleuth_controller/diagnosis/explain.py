@@ -16,6 +16,7 @@ from gpusleuth_core.plugins import modules_in
 
 _CONVICTING_PART, _JOINTLY_CONVICTING_PART, _SMALLEST_PART = 0.5, 0.65, 0.2  # Of the lost time.
 _WHOLE = 0.9
+_GRAVE = 0.2  # Of a usual step.
 _OTHERS_EXAMINED = 3
 _FELT_BY_ALL = (Cause.NIC_CONTENTION, Cause.NETWORK_FAULT)
 _SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
@@ -109,7 +110,16 @@ def _convictions(charges: Sequence[tuple[Case, Charge]]) -> list[tuple[Case, Cha
         is_told_twice = any(k.cause in _SLOW_THE_LOADER for k in own)
         return sum(k.explained for k in own if not (is_told_twice and k.depth is Depth.PHASE))
 
-    return [(c, k) for c, k in parts if jointly(c) >= _JOINTLY_CONVICTING_PART] or alone
+    together = [(c, k) for c, k in parts if jointly(c) >= _JOINTLY_CONVICTING_PART]
+    return together or [(c, k) for c, k in parts if _is_all_but_the_processor(c, k)] or alone
+
+
+def _is_all_but_the_processor(case: Case, charge: Charge) -> bool:
+    """A host fault that is grave by itself, while the processor has slowed as well."""
+    is_grave = charge.explained * (case.slowdown.ratio - 1) >= _GRAVE
+    computing = (case.extra_computing() or 0) / case.slowdown.lost_per_step
+    is_the_rest = charge.explained + computing >= _WHOLE
+    return case.stands_out and charge.cause in _SLOW_THE_LOADER and is_grave and is_the_rest
 
 
 def judge(cases: Sequence[Case]) -> Verdict:
