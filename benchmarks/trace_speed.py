@@ -5,6 +5,7 @@ peak resident memory. gpusleuth does its whole diagnosis; HTA loads the trace an
 breakdown. Name parts (peer, scaling, ranks) to run only those, or `prepare` to run none.
 """
 
+import compileall
 import gzip
 import json
 import os
@@ -28,6 +29,7 @@ import sys
 from hta.trace_analysis import TraceAnalysis
 print(TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False))
 """
+PAIRS = 5
 REPEATS, RANKS = 2, 8
 IDS = ("correlation", "External id")
 
@@ -114,9 +116,15 @@ def ratios(cost: Cost, to: Cost) -> str:
 
 def peer() -> None:
     print(f"Beside {HTA}")
-    own = ours(repeated(REPEATS))
-    theirs = measure(hta_python(), "-c", HTA_RUN, repeated(REPEATS), runs=2)
-    print(f"  HTA       {theirs}\n  HTA takes {ratios(theirs, own)}")
+    pairs = []
+    for _ in range(PAIRS):  # In turns, because the machine's speed wanders.
+        own = ours(repeated(REPEATS), runs=1)
+        theirs = measure(hta_python(), "-c", HTA_RUN, repeated(REPEATS), runs=1)
+        print(f"  HTA       {theirs}")
+        pairs.append((theirs, own))
+    pairs.sort(key=lambda pair: pair[0].seconds / pair[1].seconds)
+    for name, index in (("at the least", 0), ("in the median", PAIRS // 2), ("at the most", -1)):
+        print(f"  HTA takes {name} {ratios(*pairs[index])}")
 
 
 def scaling() -> None:
@@ -151,5 +159,7 @@ if __name__ == "__main__":
     elif unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"No such part: {', '.join(sorted(unknown))}. There are {', '.join(parts)}.")
     else:
+        for package in ("cli", "controller", "core"):  # As pip does for HTA, and for a user.
+            compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
         for name in sys.argv[1:] or ("peer", "scaling", "ranks"):
             parts[name]()

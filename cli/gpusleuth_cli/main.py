@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from importlib.metadata import version
+from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -10,13 +10,17 @@ import typer
 from gpusleuth_cli.arguments import as_kubectl_reads
 from gpusleuth_cli.options import is_plugin
 from gpusleuth_core.errors import BadInput, SleuthError
-from gpusleuth_core.plugins import modules_in
+from gpusleuth_core.plugins import names_in
 
 log = logging.getLogger(__name__)
+
+_COMMANDS = "gpusleuth_cli.commands"
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"gpusleuth {version('gpusleuth')}")
         raise typer.Exit
 
@@ -41,7 +45,7 @@ def _common_options(
         )
 
 
-def build_app(*, offers_completion: bool = True) -> typer.Typer:
+def build_app(*, offers_completion: bool = True, first_word: str = "") -> typer.Typer:
     app = typer.Typer(
         add_completion=offers_completion,
         no_args_is_help=True,
@@ -50,8 +54,9 @@ def build_app(*, offers_completion: bool = True) -> typer.Typer:
         context_settings={"help_option_names": ["--help", "-h"]},
     )
     app.callback()(_common_options)
-    for module in modules_in("gpusleuth_cli.commands"):
-        name = module.__name__.rpartition(".")[2]
+    names = names_in(_COMMANDS)
+    for name in [first_word] if first_word in names else names:  # Building them all takes time.
+        module = import_module(f"{_COMMANDS}.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
     return app
 
@@ -59,8 +64,10 @@ def build_app(*, offers_completion: bool = True) -> typer.Typer:
 def main() -> None:
     try:
         name = "kubectl gpusleuth" if is_plugin() else None
-        app = build_app(offers_completion=not is_plugin())  # kubectl's own covers its plugins.
-        app(args=as_kubectl_reads(sys.argv[1:]), prog_name=name)
+        words = as_kubectl_reads(sys.argv[1:])
+        # kubectl's own completion covers its plugins.
+        app = build_app(offers_completion=not is_plugin(), first_word=words[0] if words else "")
+        app(args=words, prog_name=name)
     except SleuthError as error:
         print(f"gpusleuth: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
