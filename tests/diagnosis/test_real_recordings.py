@@ -20,10 +20,14 @@ def findings_of(recording):
     return [finding.status for finding in inquiry.findings.values()]
 
 
-@pytest.mark.parametrize("workload", ["pipeline", "transformer"])
-def test_every_fault_of_a_lab_run_is_named_and_nothing_else(workload):
+@pytest.mark.parametrize(
+    ("workload", "faults"), [("pipeline", 6), ("transformer", 6), ("sharded", 11)]
+)
+def test_every_fault_of_a_lab_run_is_named_and_nothing_else(workload, faults):
     score = replay(RECORDINGS / "lab" / f"{workload}.truth.json").score
-    assert [(trial.is_right, trial.has_right_rank) for trial in score.trials] == [(True, True)] * 6
+    assert [(trial.is_right, trial.has_right_rank) for trial in score.trials] == [
+        (True, True)
+    ] * faults
     assert score.false_findings + score.strays == []
 
 

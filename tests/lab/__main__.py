@@ -13,7 +13,7 @@ from pathlib import Path
 from lab.plans import SETS, plans
 from support.paths import CACHE
 
-_DEFAULT_RUNS = 17  # About 160 trials, in 50 minutes.
+_DEFAULT_RUNS = 18  # About 150 trials, in 50 minutes.
 _STAND_IN_RUNS = 2
 
 
