@@ -23,15 +23,24 @@ _PAUSE_SECONDS = 1.0
 _PATIENCE_SECONDS = 300.0
 
 
-def surplus(recordings: Iterable[Object], limit: int) -> Iterator[Object]:
+def surplus(
+    recordings: Iterable[Object], limit: int, newest: tuple[str, str] | None = None
+) -> Iterator[Object]:
     """The oldest of whichever namespace has most, so that one tenant cannot evict another."""
+
+    def age(item: Object) -> tuple[bool, str]:
+        """Times are in whole seconds, so only its name tells the one that was just written."""
+        metadata = item["metadata"]
+        is_newest = newest is not None and (metadata["namespace"], metadata["name"]) == newest
+        return is_newest, metadata["creationTimestamp"]
+
     by_namespace = defaultdict(list)
-    for item in sorted(recordings, key=lambda item: item["metadata"]["creationTimestamp"]):
+    for item in sorted(recordings, key=age):
         by_namespace[item["metadata"]["namespace"]].append(item)
     for _ in range(sum(map(len, by_namespace.values())) - limit):
         most = max(map(len, by_namespace.values()))
         fullest = (items for items in by_namespace.values() if len(items) == most)
-        yield min(fullest, key=lambda items: items[0]["metadata"]["creationTimestamp"]).pop(0)
+        yield min(fullest, key=lambda items: age(items[0])).pop(0)
 
 
 class RecordingKeeper:
@@ -85,7 +94,8 @@ class RecordingKeeper:
             return True
         path = INCIDENT_RECORDINGS.path(namespace, name)
         self._client.apply(path, recording.resource(anomaly), force=True)
-        for item in surplus(self._client.metadata(INCIDENT_RECORDINGS.path()), self._limit):
+        kept = self._client.metadata(INCIDENT_RECORDINGS.path())
+        for item in surplus(kept, self._limit, (namespace, name)):
             try:
                 self._client.request("DELETE", INCIDENT_RECORDINGS.path_of(item))
             except ApiError as error:

@@ -83,3 +83,11 @@ def test_a_busy_namespace_makes_room_from_its_own_recordings():
     ]
     assert list(surplus(items, 6)) == []
     assert list(surplus(items, 2)) == [items[1], items[2], items[4], items[0]]
+
+
+def test_of_recordings_made_in_one_second_the_one_just_written_stays():
+    items = [
+        {"metadata": {"namespace": namespace, "name": name, "creationTimestamp": "0"}}
+        for namespace, name in (("a", "new"), ("a", "old"), ("b", "new"))
+    ]
+    assert list(surplus(items, 1, newest=("a", "new"))) == items[1:]
