@@ -8,19 +8,8 @@ import msgspec
 
 from gpusleuth_cli.printing import print_table
 from gpusleuth_cli.units import counted, span
-from gpusleuth_core.findings import Cause, Finding, Phase
+from gpusleuth_core.findings import NODE_CAUSES, Cause, Finding, Phase
 
-# Another node would have spared the job these. It takes its own limits and its code along.
-_OF_THE_NODE = {
-    Cause.CPU_INTERFERENCE,
-    Cause.DISK_IO,
-    Cause.NIC_CONTENTION,
-    Cause.NETWORK_FAULT,
-    Cause.PCIE_PRESSURE,
-    Cause.GPU_THROTTLED,
-    Cause.GPU_FAULT,
-    Cause.GPU_CONTENTION,
-}
 _REPEATED_JOBS, _REPEATED_FINDINGS = 2, 3
 _MOST_ROWS = 10
 
@@ -44,7 +33,7 @@ class Fleet(msgspec.Struct, rename="camel"):
 
     @classmethod
     def of(cls, findings: Sequence[Finding]) -> "Fleet":
-        of_nodes = [each for each in findings if each.status.cause in _OF_THE_NODE]
+        of_nodes = [each for each in findings if each.status.cause in NODE_CAUSES]
         return cls(
             sum(map(_lost, findings)),
             len(findings),

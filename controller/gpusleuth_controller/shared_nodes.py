@@ -10,23 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from http import HTTPStatus
 
-from gpusleuth_core.findings import GROUP, Cause, Phase, label_value
+from gpusleuth_core.findings import GROUP, NODE_CAUSES, Cause, Phase, label_value
 from gpusleuth_core.kube.client import ANOMALIES, ApiError, Client, Object
 from gpusleuth_core.signals import host
 
 log = logging.getLogger(__name__)
 
 OTHER_JOBS = f"{GROUP}/other-jobs-on-node"  # An annotation.
-_OF_THE_NODE = {
-    Cause.CPU_INTERFERENCE,
-    Cause.DISK_IO,
-    Cause.NIC_CONTENTION,
-    Cause.NETWORK_FAULT,
-    Cause.PCIE_PRESSURE,
-    Cause.GPU_THROTTLED,
-    Cause.GPU_FAULT,
-    Cause.GPU_CONTENTION,
-}
 _ATTEMPTS = 3
 
 
@@ -36,7 +26,7 @@ def node_at_fault(anomaly: Object) -> str | None:
     lacks_memory = status["cause"] == Cause.MEMORY_PRESSURE and any(
         evidence["signal"] == host.DIRECT_RECLAIM.name for evidence in status["evidence"]
     )
-    is_the_nodes = lacks_memory or status["cause"] in _OF_THE_NODE
+    is_the_nodes = lacks_memory or status["cause"] in NODE_CAUSES
     return status["culprit"].get("node") if is_the_nodes else None
 
 

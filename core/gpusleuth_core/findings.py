@@ -53,6 +53,19 @@ class Cause(StrEnum):
     UNKNOWN = "Unknown"
 
 
+# Another node would have spared the job these. It takes its own limits and its code along.
+NODE_CAUSES = {
+    Cause.CPU_INTERFERENCE,
+    Cause.DISK_IO,
+    Cause.NIC_CONTENTION,
+    Cause.NETWORK_FAULT,
+    Cause.PCIE_PRESSURE,
+    Cause.GPU_THROTTLED,
+    Cause.GPU_FAULT,
+    Cause.GPU_CONTENTION,
+}
+
+
 class Severity(StrEnum):
     INFO = "Info"
     WARNING = "Warning"
