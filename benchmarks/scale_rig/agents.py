@@ -1,4 +1,4 @@
-"""Agents' gRPC streams: a TLS connection and a token each, and gzip, as real agents have.
+"""Agents' gRPC streams: a TLS connection and a token each, and packed batches, as real agents have.
 
 They are spoken with an HTTP/2 library. grpcio would compress each batch as it is sent, and with a
 thread for each stream it would take more of the machine than the controller does.
@@ -9,22 +9,25 @@ import socket
 import ssl
 import struct
 import time
-import zlib
-from collections import deque
+from collections import defaultdict, deque
 
 from h2 import events
 from h2.connection import H2Connection
 
 from gpusleuth_core.batches import Ack
-from gpusleuth_core.transport import PUSH_METHOD, TOKEN_HEADER, TOKEN_SCHEME
+from gpusleuth_core.packing import Packer
+from gpusleuth_core.transport import PUSH_PACKED_METHOD, TOKEN_HEADER, TOKEN_SCHEME
 
 _PREFIX = struct.Struct(">BI")  # Whether a message is compressed, and its length.
-_GZIP, _STREAM = 31, 1
+_STREAM = 1
 
 
-def message_of(batch):
-    packed = zlib.compress(batch.SerializeToString(), level=1, wbits=_GZIP)
-    return _PREFIX.pack(1, len(packed)) + packed
+def messages_of(batches):
+    """Both are (time, node, …), and each node's must be sent in this order."""
+    packers = defaultdict(Packer)
+    for at, node, batch in batches:
+        packed = packers[node.name].pack(batch.SerializeToString())
+        yield at, node.name, _PREFIX.pack(0, len(packed)) + packed
 
 
 class _Agent:
@@ -40,10 +43,9 @@ class _Agent:
             ":method": "POST",
             ":scheme": "https",
             ":authority": "127.0.0.1",
-            ":path": PUSH_METHOD,
+            ":path": PUSH_PACKED_METHOD,
             "te": "trailers",
             "content-type": "application/grpc",
-            "grpc-encoding": "gzip",
             TOKEN_HEADER: TOKEN_SCHEME + token,
         }
         self._http.send_headers(_STREAM, list(headers.items()))

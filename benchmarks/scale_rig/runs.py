@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from gpusleuth_controller.store import Store
 from gpusleuth_core.findings import seconds_of
-from scale_rig.agents import Agents, message_of
+from scale_rig.agents import Agents, messages_of
 from scale_rig.jobs import FAULT_SECONDS, RANKS_PER_NODE, WINDOW, batches_of, one_job, small_jobs
 from scale_rig.rig import cpu_seconds
 from scale_rig.scoring import Score, score
@@ -79,7 +79,7 @@ def _growth(earlier, later):
 def perform(run, rig):
     namespace = rig.cluster.new_namespace().name
     jobs, tokens = run.jobs(namespace), rig.tokens(run.nodes)
-    messages = ((at, n.name, message_of(batch)) for at, n, batch in batches_of(jobs, run.seconds))
+    messages = messages_of(batches_of(jobs, run.seconds))
     if run.speed == 1:
         messages = list(messages)
     with ExitStack() as stack:

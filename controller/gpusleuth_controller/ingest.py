@@ -9,7 +9,8 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,10 +24,12 @@ from gpusleuth_controller.appender import Appender, KernelRequests
 from gpusleuth_controller.certificate import Certificate
 from gpusleuth_controller.connections import RedisAccess, connect_async
 from gpusleuth_controller.identity import Denied, Reviewer
+from gpusleuth_controller.past_placements import PastPlacements
 from gpusleuth_controller.placements import Placements
 from gpusleuth_core.backoff import Backoff
 from gpusleuth_core.batches import Ack, FeatureBatch, JobId
-from gpusleuth_core.errors import SleuthError
+from gpusleuth_core.errors import BadInput, SleuthError
+from gpusleuth_core.packing import TooLarge, Unpacker
 from gpusleuth_core.rates import TokenBucket
 from gpusleuth_core.text import printable
 from gpusleuth_core.transport import (
@@ -51,6 +54,8 @@ STREAM_ENTRIES_LIMIT = 100_000
 _STREAM_MS_LIMIT = 600_000
 # Of one stream. A faster one is slowed down, not refused. The burst is an agent's whole buffer.
 BYTES_PER_SECOND, BURST_BYTES = 4 << 20, 32 << 20
+# Above the limit, so that a batch just over it gets a refusal that says so.
+_MESSAGE_BYTES_LIMIT = 2 * BATCH_BYTES_LIMIT
 _LEAST_COST = 4 << 10
 _MIRROR_LAG_SECONDS = 2.0
 _COMPLAINT_SECONDS = 60.0
@@ -63,8 +68,7 @@ return is_known or redis.call('SCARD', KEYS[1]) < tonumber(ARGV[2])
 _OPTIONS = (
     *KEEPALIVE,
     ("grpc.http2.min_ping_interval_without_data_ms", PING_MS // 2),
-    # Above the limit, so that a batch just over it gets a refusal that says so.
-    ("grpc.max_receive_message_length", 2 * BATCH_BYTES_LIMIT),
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES_LIMIT),
     # An agent has one stream, and opens a new connection for the next.
     ("grpc.max_concurrent_streams", 4),
     ("grpc.max_connection_idle_ms", 60_000),
@@ -83,13 +87,14 @@ class _Stream:
     token: str
     rate: TokenBucket = field(default_factory=lambda: TokenBucket(BYTES_PER_SECOND, BURST_BYTES))
     jobs: set[JobId] = field(default_factory=set)
+    pods: dict[JobId, set[str]] = field(default_factory=dict)  # As noted in Redis.
     patient_after: float = 0.0
 
 
 class Ingest:
     def __init__(self, client: redis.asyncio.Redis, guard: Guard | None = None) -> None:
         self._redis: Any = client
-        self._guard = guard
+        self._guard, self._past = guard, PastPlacements(client)
         self._appender = Appender(
             client, lambda: (STREAM_ENTRIES_LIMIT, _STREAM_MS_LIMIT), self._pause
         )
@@ -97,15 +102,24 @@ class Ingest:
         self._complain_at = 0.0
         self.streams = self.denied = self.stored = self.stored_bytes = self.refused = 0
 
-    async def push(self, messages: AsyncIterator[bytes], context: Any) -> AsyncIterator[Ack]:
+    async def push_packed(self, messages: AsyncIterator[bytes], context: Any) -> AsyncIterator[Ack]:
+        async with aclosing(
+            self.push(messages, context, Unpacker(_MESSAGE_BYTES_LIMIT).unpack)
+        ) as acks:
+            async for ack in acks:
+                yield ack
+
+    async def push(
+        self, messages: AsyncIterator[bytes], context: Any, unpack: Callable[[bytes], bytes] = bytes
+    ) -> AsyncGenerator[Ack, None]:
         headers = dict(context.invocation_metadata() or ())
         stream = _Stream(headers.get(TOKEN_HEADER, "").removeprefix(TOKEN_SCHEME))
         self.streams += 1
         try:
             if self._guard:  # Before a stranger's first message is even read.
                 await self._guard.reviewer.node_of(stream.token)
-            async for data in messages:
-                ack = await self._take(stream, data)
+            async for message in messages:
+                ack = await self._take(stream, data := unpack(message))
                 self.refused += bool(ack.refusal)
                 yield ack
                 if pause := stream.rate.spend(max(len(data), _LEAST_COST)):
@@ -113,6 +127,10 @@ class Ingest:
         except Denied as denial:
             self._note_denial(context.peer(), denial)
             await context.abort(denial.code, str(denial))
+        except TooLarge as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except BadInput as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except redis.RedisError as error:
             self._outage.failed(error)
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it cannot store batches")
@@ -146,10 +164,15 @@ class Ingest:
         now = time.monotonic()
         deadline = now + _MIRROR_LAG_SECONDS * (now >= stream.patient_after)
         while not self._guard.placements.allows(job, node, pods):
+            if await self._past.allows(job, node, pods):
+                return ""
             if time.monotonic() >= deadline:
                 stream.patient_after = time.monotonic() + 5 * _MIRROR_LAG_SECONDS
                 return f"No MonitoredJob of {job.namespace}/{job.name} has these pods on {node}."
             await asyncio.sleep(0.1)
+        if not pods <= (noted := stream.pods.setdefault(job, set())):
+            await self._past.note(job, node, noted | pods)
+            noted |= pods
         return ""
 
     async def _overcrowding(self, stream: _Stream, job: JobId) -> str:
@@ -222,10 +245,11 @@ def serve(
     async def serving() -> None:
         async with connect_async(redis_url) as client:
             ingest = Ingest(client, guard)
-            push: Any = grpc.stream_stream_rpc_method_handler(
-                ingest.push, response_serializer=Ack.SerializeToString
-            )
-            handlers = [grpc.method_handlers_generic_handler(SERVICE, {"Push": push})]
+            methods: dict[str, Any] = {
+                name: grpc.stream_stream_rpc_method_handler(push, None, Ack.SerializeToString)
+                for name, push in (("Push", ingest.push), ("PushPacked", ingest.push_packed))
+            }
+            handlers = [grpc.method_handlers_generic_handler(SERVICE, methods)]
             server = grpc.aio.server(handlers=handlers, options=_OPTIONS)
             _listen(server, address, credentials)
             await server.start()

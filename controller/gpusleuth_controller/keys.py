@@ -37,6 +37,11 @@ class JobKeys(NamedTuple):
         return f"{self.batches}:past"
 
     @property
+    def pods(self) -> str:
+        """A hash: by node, the pods that its agent was last allowed to report for, and when."""
+        return f"{self.state}:pods"
+
+    @property
     def kernel_requests(self) -> str:
         """JSON: by node, the pids of which a kernel window is wanted. It expires in seconds."""
         return f"{self.state}:kernel-requests"

@@ -67,7 +67,7 @@ return 1
 _RETIRE = """
 if redis.call('EXISTS', outbox) == 1 then return 0 end
 if #redis.call('XRANGE', batches, '(' .. ARGV[2], '+', 'COUNT', 1) > 0 then return 0 end
-return redis.call('DEL', lease, batches, state, batches .. ':past')
+return redis.call('DEL', lease, batches, state, batches .. ':past', state .. ':pods')
 """
 
 

@@ -11,7 +11,11 @@ import pytest
 from gpusleuth_agent.cluster import uplink as uplink_module
 from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_agent.cluster.uplink import Uplink
+from gpusleuth_controller.connections import connect_async
 from gpusleuth_controller.identity import REVIEW_SECONDS, Denied, Reviewer, user_name
+from gpusleuth_controller.ingest import Guard
+from gpusleuth_controller.keys import JobKeys
+from gpusleuth_controller.past_placements import BELIEVED_SECONDS, PastPlacements
 from gpusleuth_controller.placements import GRACE_SECONDS, Placements
 from gpusleuth_core.batches import Ack, Rank
 from gpusleuth_core.errors import BadInput
@@ -20,7 +24,7 @@ from gpusleuth_core.kube.client import MONITORED_JOBS, ApiError
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod
 from support.identities import Account, Authority
 from support.servers import RedisServer, free_port
-from support.services import empty_batch
+from support.services import empty_batch, running_ingest
 from support.simulated_job import JOB
 from support.vitals import get, metrics
 from support.waiting import eventually
@@ -102,6 +106,46 @@ def test_an_agent_may_report_only_for_the_pods_on_its_node(controller, account, 
     assert acks[:2] == [Ack(sequence=1), Ack(sequence=2)]
     assert ["has these pods on node-a" in ack.refusal for ack in acks[2:]] == [True] * 4
     assert stored(controller) == before + 2
+
+
+def test_a_new_controller_takes_the_last_batches_of_pods_that_it_never_saw(
+    redis_server, monkeypatch
+):
+    monkeypatch.setattr("gpusleuth_controller.ingest._MIRROR_LAG_SECONDS", 0)
+
+    class Anyone:
+        async def node_of(self, token):
+            return token
+
+    def refused(placed, *batches):
+        guard = Guard(Anyone(), Placements(lambda: placed))
+        with running_ingest(redis_server, free_port(), guard=guard) as address:
+            plain = SimpleNamespace(ca=None, address=address)
+            return [bool(push(plain, each.node, each)[0].refusal) for each in batches]
+
+    assert refused({JOB: MonitoredJob("llama", JOB, PODS)}, batch(JOB)) == [False]
+    late = batch(JOB, 2), batch(JOB, 3, pods=("worker-1",)), batch(JOB, 4, "node-c")
+    assert refused({}, *late) == [False, True, True]
+
+
+def test_a_controller_stops_believing_its_predecessor_once_no_agent_can_hold_such_batches(
+    redis_server,
+):
+    now = [0.0]
+
+    async def story():
+        async with connect_async(redis_server.url) as client:
+            past = PastPlacements(client, clock=lambda: now[0])
+            await past.note(JOB, "node-a", {"worker-0"})
+            assert await past.allows(JOB, "node-a", {"worker-0"})
+            await past.note(JOB, "node-b", {"worker-1"})
+            at, pods = json.loads(await client.hget(key := JobKeys.of(JOB).pods, "node-b"))
+            await client.hset(key, "node-b", json.dumps([at - BELIEVED_SECONDS, pods]))
+            assert not await past.allows(JOB, "node-b", {"worker-1"})
+            now[0] += GRACE_SECONDS
+            assert not await past.allows(JOB, "node-a", {"worker-0"})
+
+    asyncio.run(story())
 
 
 def test_every_other_token_is_refused(cluster, controller, account, job):

@@ -1,14 +1,20 @@
+import random
+
 import grpc
 import pytest
+import zstandard
 from redis.crc import key_slot
 
 from gpusleuth_controller import ingest
 from gpusleuth_controller.keys import JOBS, JobKeys
 from gpusleuth_controller.store import Store
 from gpusleuth_core.batches import Ack, Rank
+from gpusleuth_core.errors import BadInput
+from gpusleuth_core.features_pb2 import PackedBatch
 from gpusleuth_core.features_pb2_grpc import IngestStub
+from gpusleuth_core.packing import Packer, Unpacker
 from gpusleuth_core.rates import TokenBucket
-from gpusleuth_core.transport import BATCH_BYTES_LIMIT, PUSH_METHOD
+from gpusleuth_core.transport import BATCH_BYTES_LIMIT, PUSH_METHOD, PUSH_PACKED_METHOD
 from support.servers import free_port
 from support.services import empty_batch, running_ingest, stored_sequences
 from support.simulated_job import JOB
@@ -35,6 +41,49 @@ def test_each_job_has_its_own_stream_and_a_batch_is_in_it_when_acknowledged(chan
     assert stored_sequences(redis_server, successor) == [2]
     assert Store(redis_server.client).jobs() == {JOB, successor}
     assert redis_server.client.ttl(JobKeys.of(JOB).batches) > 0
+
+
+def push_packed(channel, *messages):
+    return list(channel.stream_stream(PUSH_PACKED_METHOD, bytes, Ack.FromString)(iter(messages)))
+
+
+def test_packed_batches_are_stored_as_they_were_made(channel, redis_server):
+    noise = random.Random(0).randbytes(200).hex()
+    batches = [empty_batch(n, ranks=[Rank(pod=noise)]).SerializeToString() for n in (1, 2, 3)]
+    messages = list(map(Packer().pack, batches))
+    assert len(messages[1]) < len(messages[0]) / 4
+    assert push_packed(channel, *messages) == [Ack(sequence=n) for n in (1, 2, 3)]
+    stored = redis_server.client.xrange(JobKeys.of(JOB).batches)
+    assert [fields[b"batch"] for _, fields in stored] == batches
+
+
+def test_a_message_that_cannot_be_unpacked_ends_its_stream_with_the_cause(channel):
+    unsized = zstandard.ZstdCompressor(write_content_size=False).compress(bytes(100 << 20))
+    invalid, exhausted = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED
+    for message, code, cause in [
+        (b"\xff", invalid, "not a PackedBatch"),
+        (b"", invalid, "not a PackedBatch"),
+        (PackedBatch(frame=unsized).SerializeToString(), invalid, "content size"),
+        (Packer().pack(bytes(100 << 20)), exhausted, "over the limit"),
+    ]:
+        with pytest.raises(grpc.RpcError) as failure:
+            push_packed(channel, message)
+        assert (failure.value.code(), cause in failure.value.details()) == (code, True), cause
+
+
+def test_a_damaged_packed_batch_is_bad_input_or_within_the_limit():
+    dice, first = random.Random(0), empty_batch(1).SerializeToString()
+    packer, refused = Packer(), 0
+    opening, whole = packer.pack(first), packer.pack(first + dice.randbytes(20) * 9)
+    for _ in range(2000):
+        damaged, unpacker = bytearray(whole), Unpacker(1000)
+        damaged[dice.randrange(len(whole))] = dice.randrange(256)
+        assert unpacker.unpack(opening) == first
+        try:
+            assert len(unpacker.unpack(bytes(damaged))) <= 1000
+        except BadInput:
+            refused += 1
+    assert 0 < refused < 2000
 
 
 def test_a_bad_batch_is_refused_with_the_cause_and_the_stream_goes_on(channel, redis_server):

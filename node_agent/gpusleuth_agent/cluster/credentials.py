@@ -49,13 +49,13 @@ class Credentials:
 
     def channel(self, address: str) -> grpc.Channel:
         if not self.ca:
-            return grpc.insecure_channel(address, _OPTIONS, grpc.Compression.Gzip)
+            return grpc.insecure_channel(address, _OPTIONS)
         # Given nothing, gRPC would trust the public authorities instead.
         if b"-----BEGIN CERTIFICATE-----" not in (authorities := _read(self.ca)):
             raise SleuthError(f"{self.ca} holds no PEM certificate")
         name = [("grpc.ssl_target_name_override", self.server_name)] if self.server_name else []
         trust = grpc.ssl_channel_credentials(authorities + b"\n")
-        return grpc.secure_channel(address, trust, [*_OPTIONS, *name], grpc.Compression.Gzip)
+        return grpc.secure_channel(address, trust, [*_OPTIONS, *name])
 
     def headers(self) -> tuple[tuple[str, str], ...]:
         if not self.token_file:
