@@ -27,6 +27,8 @@ _FELT_BY_ALL = (Cause.NIC_CONTENTION, Cause.NETWORK_FAULT)
 _SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
 _WEAKEST_CORRELATION = 0.3
 
+_Examiner = Callable[[Case], Charge | None]
+
 
 class Verdict(NamedTuple):
     case: Case  # Of the most suspect rank.
@@ -43,18 +45,22 @@ class Verdict(NamedTuple):
 
 
 @cache
-def _examiners(only_with_clues: bool) -> list[Callable[[Case], Charge | None]]:
+def _examiners(only_with_clues: bool) -> list[_Examiner]:
     modules = modules_in("gpusleuth_controller.diagnosis.causes")
     return [each.examine for each in modules if hasattr(each, "CLUES") or not only_with_clues]
 
 
 def _charges(case: Case, *, only_with_clues: bool = False) -> list[Charge]:
+    return _charges_by(_examiners(only_with_clues), case)
+
+
+def _charges_by(examiners: Sequence[_Examiner], case: Case) -> list[Charge]:
     if case.slowdown.lost_per_step <= 0:
         return []
     is_held = case.slowdown.is_held_alike
     return [
         charge
-        for examine in _examiners(only_with_clues)
+        for examine in examiners
         if (charge := examine(case))
         if case.has_baseline
         or charge.is_by_outsider
@@ -67,13 +73,14 @@ def rests_on_one_sample(verdict: Verdict) -> bool:
     case, charge = verdict.case, verdict.charge
     if charge is None or len(case.slowdown.samples) < 2:
         return False
+    accusers = [each for each in _examiners(False) if (k := each(case)) and k.cause is charge.cause]
 
     def holds_without(sample: Sample) -> bool:
         slowdown = dataclasses.replace(case.slowdown, left_out=sample)
         return any(
             other.cause is charge.cause
             and other.explained >= _SURVIVING_PART * min(charge.explained, 1)
-            for other in _charges(dataclasses.replace(case, slowdown=slowdown))
+            for other in _charges_by(accusers, dataclasses.replace(case, slowdown=slowdown))
         )
 
     return not all(map(holds_without, case.slowdown.samples))
