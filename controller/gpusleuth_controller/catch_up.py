@@ -5,12 +5,13 @@ frozen or overloaded replica some run late while the others go on. Diagnosed as 
 would be compared with peers from another time, or judged without the culprit. So a batch is held
 until every node has nearly reached its time, and then goes to diagnosis as of when it was due.
 
-A node that stays away is waited for only once.
+A node that stays away is waited for only once. A later backlog is for a second look.
 """
 
 import heapq
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from gpusleuth_core.backoff import LONGEST_SECONDS
 from gpusleuth_core.batches import FeatureBatch
 
 _LEAD_SECONDS = 0.9  # Of one node over another: a window, and some jitter.
-_LATE_SECONDS = 3.0
+LATE_SECONDS = 3.0
 _LONGEST_PATIENCE = 3 * LONGEST_SECONDS  # For an agent to give up on one attempt and make the next.
 _LONGEST_HOLD_SECONDS = 45.0
 _MOST_HELD_BYTES = 128 << 20
@@ -42,7 +43,12 @@ class _Held(NamedTuple):
 class CatchUp:
     """Times are Redis's."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, on_late: Callable[[float, FeatureBatch, float], object] = lambda *late: None
+    ) -> None:
+        """`on_late` sees each batch that is too late while it is whole, between its two times."""
+        self._on_late = on_late
+        self._absent: list[str] = []
         self._senders: dict[str, Sender] = {}
         self._awaited: set[str] = set()
         self._slowest: list[tuple[float, str]] = []  # A heap. Outdated entries go when on top.
@@ -64,6 +70,18 @@ class CatchUp:
     def _knows_the_nodes(self) -> bool:
         return self._reached - self._first > 2 * _LEAD_SECONDS
 
+    @property
+    def has_more_to_come(self) -> bool:
+        return any(self._senders[node].has_more_to_say for node in self._awaited)
+
+    def is_awaited(self, node: str) -> bool:
+        return node in self._awaited
+
+    def take_absent(self) -> list[str]:
+        """The nodes that were given up on since the last call, though their ranks had not ended."""
+        absent, self._absent = self._absent, []
+        return absent
+
     def recall(self, batch: FeatureBatch, arrived_at: float) -> None:
         """Of a batch that another worker has diagnosed."""
         self._reach(self._note(batch, arrived_at))
@@ -72,11 +90,12 @@ class CatchUp:
         """`cursor` is the place just before the batch. Returns what can be diagnosed now."""
         due = self._note(batch, arrived_at)
         if not self._knows_the_nodes:
-            if waited(batch) > _LATE_SECONDS:
+            if waited(batch) > LATE_SECONDS:
                 # Agents' waits double, so none is away for much longer than the outage has lasted.
                 until = arrived_at + min(waited(batch), _LONGEST_PATIENCE)
                 self._strangers_until = max(self._strangers_until, until)
-        elif due < self._reached - _LATE_SECONDS and batch.node not in self._awaited:
+        elif due < self._reached - LATE_SECONDS and batch.node not in self._awaited:
+            self._on_late(due, batch, arrived_at)
             # Its peers' steps of that time have been judged. Its faults and exits are still news.
             for rank in batch.ranks:
                 del rank.steps[:]
@@ -130,6 +149,7 @@ class CatchUp:
 
     def _give_up_on(self, node: str, now: float) -> None:
         self._awaited.remove(node)
+        self._absent += [node] * self._senders[node].has_more_to_say
         if len(self._senders) > 2 * len(self._awaited):
             recent = now - _FORGOTTEN_SECONDS
             self._senders = {

@@ -119,6 +119,13 @@ class Excerpts:
                 log.warning("An incident could not be recorded.", exc_info=True)
                 self._following.clear()
 
+    def conclude(self) -> None:
+        """When the ranks' trails are replaced, and the old ones grow no more."""
+        following, self._following = self._following, {}
+        if self._keep:
+            for each in following.values():
+                self._keep(each.excerpt())
+
     def _follow(
         self, changed: Sequence[Finding], ranks: Callable[[], Sequence[Trail]], keep: Keep
     ) -> None:

@@ -3,18 +3,22 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
+from typing import NamedTuple
 
 import msgspec
 
-from gpusleuth_controller.catch_up import CatchUp, Timed
+from gpusleuth_controller.catch_up import LATE_SECONDS, CatchUp, Timed
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.excerpts import Excerpts, Keep
 from gpusleuth_controller.job_view import JobView
 from gpusleuth_controller.leases import Lease, Legacy
 from gpusleuth_controller.ledger import Account, Ledger
+from gpusleuth_controller.second_look import LONGEST_GAP_SECONDS, MOST_RANKS, Room, SecondLook
+from gpusleuth_controller.senders import waited
 from gpusleuth_controller.store import Entry, time_of
 from gpusleuth_core.batches import FeatureBatch
 from gpusleuth_core.findings import Cause, Finding
@@ -46,6 +50,18 @@ class Tally:
     errors: int = 0
     cpu_seconds: float = 0.0
     ledger: Ledger = field(default_factory=Ledger)
+    room: Room = field(default_factory=Room)
+
+
+class _Shelved(NamedTuple):
+    """The diagnosis before its findings were closed for silence, in case a backlog fills that."""
+
+    diagnoser: Diagnoser
+    clock: float
+    closed_at: float
+
+    def is_resumed_at(self, due: float) -> bool:
+        return due < max(self.closed_at - _TICKED_SECONDS, self.clock + _TICKED_SECONDS)
 
 
 class HeldJob:
@@ -65,14 +81,16 @@ class HeldJob:
                 )
         self._diagnosed_until = self._resumed_from = self.cursor
         self._has_recalled = snapshot is None
-        self._set_clocks(time_of(self.cursor))
         self._excerpts, self._tally = Excerpts(keep), tally or Tally()
+        self._set_clocks(time_of(self.cursor))
         self._unsaved: dict[str, bytes] = {}
         self._sound_run = _CHECKED_ONE_IN  # Batches since a value was last skipped.
         self._has_failed = self._has_skipped = self._is_unheard = False
         # On the worker's monotonic clock.
         self.taken_at = self.heard_at = self.saved_at = self.kept_up_at = taken_at
         self.ranks = 0
+        self.could_move = False  # As of its last upkeep, for the thread that shares out the jobs.
+        self.is_cut_off = False  # Its agents fell silent while its pods and ranks went on.
         self.undiagnosed: deque[float] = deque()  # When each batch came that is still held back.
         # For the reporters' threads. None until it says more than the snapshot did.
         self.progress: Progress | None = None
@@ -82,7 +100,9 @@ class HeldJob:
     def _set_clocks(self, now: float) -> None:
         # Redis's times: of the last batch, the latest told to diagnosis, and the latest withheld.
         self._arrived_at = self._clock = self._withheld_until = self._shown_at = now
-        self._catch_up = CatchUp()
+        self._second_look = SecondLook(self._tally.room)
+        self._catch_up = CatchUp(self._second_look.keep_late)
+        self._shelved: _Shelved | None = None
 
     @property
     def has_news(self) -> bool:
@@ -97,6 +117,19 @@ class HeldJob:
         """A snapshot leaves out the raw signals, and only an incident would miss them."""
         is_ill = self._diagnoser.findings or self._diagnoser.has_stopped
         return not (self._unsaved or self.batches_held or is_ill)
+
+    @property
+    def awaits_backlog(self) -> bool:
+        return self._second_look.awaits_backlog or self._shelved is not None
+
+    @property
+    def may_move(self) -> bool:
+        """To another replica, which would get only its snapshot."""
+        return self.is_calm and not self.awaits_backlog
+
+    @property
+    def has_more_to_come(self) -> bool:
+        return self._catch_up.has_more_to_come
 
     def kernel_requests(self) -> dict[str, list[int]]:
         return self._diagnoser.kernel_requests()
@@ -130,11 +163,13 @@ class HeldJob:
         self._arrived_at = entry.arrived_at
         batch = FeatureBatch.FromString(entry.data)
         self._tally.batches += 1
+        self.is_cut_off = self.is_cut_off and waited(batch) > LATE_SECONDS
         is_whole = self._vet(batch)
         self.view.note(batch)
         released = self._catch_up.add(batch, len(entry.data), entry.arrived_at, self.cursor)
         is_alone = len(released) == 1 and released[0].batch is batch
         self._feed_timed(released, entry.data if is_whole and is_alone else b"")
+        self._look_again_if_due(entry.arrived_at)
 
     def _vet(self, batch: FeatureBatch) -> bool:
         """Says whether it is whole. Diagnosis skips bad values too, but does not tell of them."""
@@ -148,11 +183,39 @@ class HeldJob:
             self._has_skipped = True
         return not skipped
 
-    def _feed_timed(self, batches: Iterable[Timed], data: bytes = b"") -> None:
+    def _feed_timed(self, batches: list[Timed], data: bytes = b"") -> None:
+        if not batches:
+            return
+        shelved, self._shelved = self._shelved, None
+        if shelved and shelved.is_resumed_at(batches[0].due):
+            self._go_on_with(shelved.diagnoser, shelved.clock)
+        clock = self._clock or batches[0].due
+        self._second_look.prepare(self._diagnoser, clock, self._catch_up.take_absent())
         for due, batch in batches:
+            if due - self._clock > _TICKED_SECONDS:
+                self._diagnoser.excuse_silence(batch, due)
             self._pass_withheld_time(due)
             self._clock, self._withheld_until = max(self._clock, due), 0.0
+            self._second_look.keep(due, batch, data)
             self._diagnose(partial(self._diagnoser.feed, batch, self._clock, data))
+
+    def _look_again_if_due(self, now: float) -> None:
+        if self._second_look.is_due(now, self._catch_up.is_awaited):
+            self._attempt(self._look_again)
+
+    def _look_again(self) -> None:
+        if outcome := self._second_look.take(self._attempt):
+            diagnoser, clock, news = outcome
+            self._go_on_with(diagnoser, clock)
+            self._diagnose(lambda: news)
+
+    def _go_on_with(self, diagnoser: Diagnoser, clock: float) -> None:
+        self._excerpts.conclude()
+        self._diagnoser, self._clock = diagnoser, clock
+
+    def _shelve(self, now: float) -> None:
+        if not self._shelved and len(self._diagnoser.ranks()) <= MOST_RANKS:
+            self._shelved = _Shelved(deepcopy(self._diagnoser), self._clock, now)
 
     def _note_position(self) -> None:
         self._diagnosed_until = self._catch_up.cursor or self.cursor
@@ -161,6 +224,7 @@ class HeldJob:
         """For a job that has been silent until `now`."""
         self._recall()
         self._feed_timed(self._catch_up.release(now))
+        self._look_again_if_due(now)
         self._note_position()
         silence = now - self._arrived_at
         self._is_unheard = silence > _UNCOVERED_SECONDS
@@ -169,6 +233,10 @@ class HeldJob:
         if self._catch_up.newest > -inf:  # A job that was running late is no less late now.
             now = min(now, self._catch_up.newest + silence)
         self._withheld_until = now
+        if silence > LONGEST_GAP_SECONDS:
+            self._shelved = None
+        elif silence >= PATIENCE_SECONDS and self.has_more_to_come:
+            self._shelve(now)
         if not _TICKED_SECONDS < silence < PATIENCE_SECONDS:
             self._pass_withheld_time(now)
             self._tick_at(now)
@@ -186,7 +254,11 @@ class HeldJob:
 
     def finish(self, now: float) -> None:
         self._feed_timed(self._catch_up.release(inf))
+        if not self._second_look.outlasts_the_job(self._clock):
+            self._attempt(self._look_again)
         self._note_position()
+        if self.is_cut_off and self.has_more_to_come:
+            self._shelve(now)
         self._diagnose(partial(self._diagnoser.finish, max(self._clock, now)))
         self._diagnoser = Diagnoser(self.lease.job)
 
@@ -206,6 +278,7 @@ class HeldJob:
             for finding in (findings := step()):
                 self._unsaved[finding.name] = msgspec.json.encode(finding.resource())
                 self.account.note(finding)
+            self._second_look.note(findings)
             self._excerpts.follow(findings, self._diagnoser.ranks)
 
         self._attempt(keep_findings)

@@ -35,11 +35,13 @@ class Ledger:
         self.resolved = dict.fromkeys(Cause, 0)
         self._lately: deque[Resolved] = deque(maxlen=MOST_RESOLVED)
 
-    def enter(self, account: "Account", name: str, status: Status, seconds: int) -> None:
+    def enter(
+        self, account: "Account", name: str, status: Status, seconds: int, is_repeat: bool = False
+    ) -> None:
         with self._lock:
             self.lost_seconds[status.cause] += seconds
             if status.phase is Phase.RESOLVED:
-                self.resolved[status.cause] += 1
+                self.resolved[status.cause] += not is_repeat
                 self._lately.append(Resolved(self._clock(), account, name, status))
 
     def lately_resolved(self) -> list[Resolved]:
@@ -67,11 +69,12 @@ class Account:
         """Had the save failed, the job's next holder would have found the same again."""
         changed, self._unsaved = self._unsaved, {}
         for name, status in changed.items():
+            is_repeat = name in self._counted and name not in self.open  # A second look's.
             counted = self._counted.pop(name, 0)
             seconds = max(_lost(status) - counted, 0)  # An estimate can shrink; a counter cannot.
             self._counted[name] = counted + seconds
             self.lost_seconds += seconds
-            self._ledger.enter(self, name, status, seconds)
+            self._ledger.enter(self, name, status, seconds, is_repeat)
         known = self.open | changed
         self.open = {name: status for name, status in known.items() if status.phase is Phase.ACTIVE}
         for name in [each for each in self._counted if each not in self.open][:-_REMEMBERED]:

@@ -24,6 +24,7 @@ from prometheus_client import Histogram
 from gpusleuth_controller.excerpts import Keep
 from gpusleuth_controller.held_job import HeldJob, Tally
 from gpusleuth_controller.leases import Lease, LeaseLost, renew_all
+from gpusleuth_controller.second_look import LONGEST_GAP_SECONDS
 from gpusleuth_controller.shares import Loads, Membership, weight
 from gpusleuth_controller.store import Entry, Store
 from gpusleuth_controller.task_line import TaskLine
@@ -52,6 +53,7 @@ class Pace:
     settle: float = 3 * LONGEST_SECONDS
     linger: float = 5.0  # How long a job with no MonitoredJob must be silent to have ended.
     stay: float = 30.0  # Before a job may move on to even out the load.
+    cut_off: float = 3.0  # Of silence from a job whose pods and ranks have not ended.
 
 
 @dataclass
@@ -81,6 +83,7 @@ class Worker:
         self._tasks: dict[HeldJob, _Task] = {}
         self._free_since: dict[JobId, float] = {}
         self._given_up: set[JobId] = set()
+        self._leaving: list[HeldJob] = []  # To even out the load, each as soon as it has no task.
         self._upkeep_at = 0.0
         self._settled_at = time.monotonic() + pace.settle
         self._tally, self._lags, self._lost_leases = Tally(), dict[JobId, float](), 0
@@ -132,6 +135,7 @@ class Worker:
 
     def _turn(self, line: TaskLine[bool], stop: threading.Event) -> None:
         self._collect()
+        self._let_go()
         glance = self._pace.upkeep / 20
         wait = glance if self._tasks else self._pace.upkeep / 4
         idle = [held for held in self.held() if held not in self._tasks]
@@ -204,10 +208,11 @@ class Worker:
     def _keep_up(self, held: HeldJob, now: float, silence: float) -> bool:
         silent = silence >= self._pace.upkeep
         settled = time.monotonic() >= self._settled_at
+        if silence >= self._pace.cut_off and not held.is_cut_off:
+            monitored = self._settings(held.lease.job)
+            held.is_cut_off = bool(monitored and monitored.pods) and held.has_more_to_come
         if settled and silence >= self._pace.linger and not self._is_monitored(held.lease.job):
-            held.finish(now)
-            self._save(held)
-            return not held.lease.retire(held.cursor)
+            return self._end(held, now, silence)
         if silent and settled:
             held.tick(now)
             self._lags.pop(held.lease.job, None)
@@ -217,7 +222,18 @@ class Worker:
             self._store.request_kernels(held.lease.job, requests, 2 * self._pace.upkeep)
         if time.monotonic() - held.saved_at >= self._pace.save:
             self._save(held)
+        held.could_move = held.may_move
         return True
+
+    def _end(self, held: HeldJob, now: float, silence: float) -> bool:
+        """Says whether the job must still be held."""
+        if held.is_cut_off and held.batches_held:  # One agent's backlog waits for the others'.
+            held.tick(now)
+            return True
+        held.finish(now)
+        self._save(held)
+        is_awaited = held.awaits_backlog and silence < LONGEST_GAP_SECONDS
+        return is_awaited or not held.lease.retire(held.cursor)
 
     def _save(self, held: HeldJob) -> None:
         news = held.has_news
@@ -235,6 +251,7 @@ class Worker:
                 self._lose(held)
 
     def _share(self) -> None:
+        self._leaving = []
         if not (jobs := self._store.jobs()):
             self._membership.leave()
         elif loads := self._membership.exchange(self._load()):
@@ -274,10 +291,17 @@ class Worker:
 
     def _shed_jobs(self, loads: Loads) -> None:
         latest = time.monotonic() - self._pace.stay
-        idle = (held for held in self.held() if held not in self._tasks and held.taken_at <= latest)
-        for held in loads.to_give_up({held: weight(held.ranks) for held in idle if held.is_calm}):
-            self._given_up.add(held.lease.job)
-            self._give_up(held)
+        movable = (held for held in self.held() if held.could_move and held.taken_at <= latest)
+        self._leaving = list(loads.to_give_up({held: weight(held.ranks) for held in movable}))
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """In an overloaded replica, nearly every job has a task at any time."""
+        for held in [held for held in self._leaving if held not in self._tasks]:
+            self._leaving.remove(held)
+            if self._held.get(held.lease.job) is held and held.may_move:
+                self._given_up.add(held.lease.job)
+                self._give_up(held)
             if time.monotonic() >= self._upkeep_at:
                 return
 

@@ -107,8 +107,12 @@ class Window:
         )
         batch.shared.MergeFrom(self.node.measurements)
         batch.shared.MergeFrom(self.job(job).measurements)
-        for process in self.ranks:
-            if process.job == job:
+        for process in self.processes.values():
+            if process.job != job:
+                continue
+            if not process.is_rank:
+                batch.idle_pids.extend([] if process.helper_of else [process.pid])
+            else:
                 sink = self.rank(process)
                 batch.ranks.add(
                     pid=process.pid,

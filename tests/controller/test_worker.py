@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,11 +11,12 @@ import pytest
 
 from gpusleuth_controller.connections import connect
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
+from gpusleuth_controller.held_job import HeldJob
 from gpusleuth_controller.keys import JOBS, JobKeys, encode_job
 from gpusleuth_controller.store import Store
 from gpusleuth_controller.worker import Pace, Worker
 from gpusleuth_core.findings import Cause
-from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Progress
+from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod, Progress
 from gpusleuth_core.signals import scheduler
 from gpusleuth_core.vitals import Vitals
 from support.services import running
@@ -33,11 +35,15 @@ class StreamedJob(SimulatedJob):
         self._client, self.keys = client, JobKeys.of(job)
         self._shift = Store(client).now() - age - START
 
-    def stream(self, seconds):
+    def stream(self, seconds, at_once=False):
+        client = self._client
+        self._client = client.pipeline() if at_once else client
         for batch, at in self.arrivals(seconds):
             self._arrived_ms = round((at + self._shift) * 1000)
             self.append(batch.SerializeToString())
         self._client.sadd(JOBS, encode_job(self.job))
+        if at_once:
+            self._last, self._client = self._client.execute()[-2], client
 
     def append(self, data):
         entry = {"batch": data}
@@ -171,6 +177,23 @@ def test_a_job_that_has_gone_is_resolved_and_deleted_once_that_is_published(clie
         eventually(lambda: not client.keys(), "the job's keys to go")
 
 
+def test_a_job_that_went_while_its_agents_were_cut_off_waits_for_their_backlog(client):
+    job = StreamedJob(client, age=60)
+    monitored = {JOB: MonitoredJob("llama", JOB, (Pod("pod-0", "uid", "node-0"),))}
+    job.stream(30)
+    with working(client, monitored.__contains__, settings=monitored.get, cut_off=0.1) as worker:
+        job.wait_saved()
+        [held] = worker.held()
+        eventually(lambda: held.is_cut_off, "the silence to be noticed")
+        monitored.clear()
+        eventually(lambda: held.awaits_backlog, "the job to end")
+        job.ranks[2].data = 0.1  # Which only its healthy past can show.
+        job.stream(8, at_once=True)
+        eventually(lambda: job.outbox() == [("Resolved", "DataLoaderStall", 2)], "the finding")
+        client.delete(job.keys.outbox)
+        eventually(lambda: not client.keys(), "the job's keys to go")
+
+
 def test_an_unreadable_snapshot_means_relearning_and_disowns_its_findings(client):
     job = StreamedJob(client)
     client.hset(job.keys.state, mapping={"snapshot": b"\xc1", "active": b'["old"]'})
@@ -231,6 +254,17 @@ def test_a_new_replica_takes_over_calm_jobs_and_gives_them_back_when_it_stops(cl
             assert ill.job.name in names(first)
         eventually(lambda: len(names(first)) == 4, "the jobs to return")
     assert ill.outbox() == ACTIVE
+
+
+def test_a_replica_that_is_always_busy_still_sheds_jobs(client, monkeypatch):
+    jobs, tick = named(client, 4), HeldJob.tick
+    monkeypatch.setattr(HeldJob, "tick", lambda *them: (time.sleep(2 * QUICK.upkeep), tick(*them)))
+    for job in jobs:
+        job.stream(1)
+    with working(client, stay=0) as first:
+        eventually(lambda: [held.ranks for held in first.held()] == [4] * 4, "the jobs' sizes")
+        with working(client, stay=0) as second:
+            eventually(lambda: (len(names(first)), len(names(second))) == (2, 2), "even loads")
 
 
 def test_a_job_whose_diagnosis_takes_long_holds_up_no_other_and_keeps_its_lease(

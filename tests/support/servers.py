@@ -107,6 +107,7 @@ class Server:
 class RedisServer(Server):
     def __init__(self, folder, env=None):
         self.port = port = free_port()
+        self.folder = folder
         self.url = f"redis://127.0.0.1:{port}/0"
         self.client = redis.Redis.from_url(self.url, protocol=2)
         flags = ["--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", ""]

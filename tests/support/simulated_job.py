@@ -63,6 +63,11 @@ class SimulatedJob:
         self._boots = {rank.node: START - self.random.uniform(1e3, 1e6) for rank in self.ranks}
         self._sequence = 0
         self._unfinished = None
+        self._agent_run, self._has_seen_work = "run", True
+
+    def restart_agents(self):
+        """They know of no rank until it makes a step."""
+        self._agent_run, self._has_seen_work = f"run-{self._sequence}", False
 
     def arrivals(self, seconds):
         """(batch, time of arrival) for each node, for each half second."""
@@ -70,6 +75,7 @@ class SimulatedJob:
             self.now += WINDOW
             self._sequence += 1
             steps = self._finished_steps()
+            self._has_seen_work |= bool(steps)
             for node in (node for node in self._boots if node not in self.silent_nodes):
                 yield self._batch(node, steps), self.now + 0.01
 
@@ -134,13 +140,16 @@ class SimulatedJob:
             version=BATCH_VERSION,
             job=self.job.message(),
             node=node,
-            agent_run="run",
+            agent_run=self._agent_run,
             sequence=self._sequence,
             start_ns=start_ns,
             end_ns=self._ns(node, self.now),
         )
         for rank in (rank for rank in self.ranks if rank.node == node):
             if rank.is_gone and not rank.events:
+                continue
+            if not self._has_seen_work:
+                batch.idle_pids.append(rank.pid)
                 continue
             message = batch.ranks.add(
                 pid=rank.pid,

@@ -49,6 +49,10 @@ class Clocks(msgspec.Struct):
         self.have_parted = clock.lateness > _JUMP and now - clock.late_since > _STEADY_SECONDS
         return clock.offset
 
+    def has_restarted(self, batch: FeatureBatch) -> bool:
+        is_new = _agent_of(batch) not in self.agents
+        return is_new and any(key.startswith(f"{batch.node}/") for key in self.agents)
+
     def already_fed(self, batches: Iterable[FeatureBatch]) -> Iterator[tuple[FeatureBatch, float]]:
         """Each of them once, with its offset."""
         sequences: dict[str, int] = {}

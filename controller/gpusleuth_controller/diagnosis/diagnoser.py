@@ -5,7 +5,7 @@ findings. Each call returns the findings that opened, changed or resolved. `now`
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from math import inf
 from typing import NamedTuple, Self
 
@@ -23,7 +23,7 @@ from gpusleuth_controller.diagnosis.timelines import Timelines
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Muting
 from gpusleuth_core.batches import SECOND_NS, FeatureBatch, JobId
-from gpusleuth_core.findings import Cause, Finding
+from gpusleuth_core.findings import Cause, Finding, Phase
 
 _STATE_VERSION = 1
 _COHORT_SILENCE = 30.0
@@ -50,6 +50,7 @@ class _State(msgspec.Struct):
     kernels: KernelWatch
     muting: Muting = msgspec.field(default_factory=Muting)
     timelines: Timelines = msgspec.field(default_factory=Timelines)
+    aliases: dict[str, str] = {}  # The names by which users already know some active findings.
 
 
 def _present(findings: Iterable[Finding | None]) -> list[Finding]:
@@ -87,7 +88,7 @@ class Diagnoser:
     def findings(self) -> list[Finding]:
         """Those that are active."""
         shown = [each for each in self._active() if each.name not in self._state.muting.hidden]
-        return self._state.timelines.as_published(shown)
+        return list(map(self._as_known, self._state.timelines.as_published(shown)))
 
     @property
     def has_stopped(self) -> bool:
@@ -122,7 +123,19 @@ class Diagnoser:
         if not (present := _present(changed)):
             return []
         shown = self._state.muting.sift(present, self._muted, now)
-        return self._state.timelines.attach(shown, self.ranks, now)
+        return list(map(self._as_known, self._state.timelines.attach(shown, self.ranks, now)))
+
+    def publish_as(self, names: Mapping[str, str]) -> None:
+        """Renames active findings."""
+        active = {finding.name for finding in self._active()}
+        self._state.aliases.update((own, name) for own, name in names.items() if own in active)
+
+    def _as_known(self, finding: Finding) -> Finding:
+        if (name := self._state.aliases.get(finding.name)) is None:
+            return finding
+        if finding.status.phase is Phase.RESOLVED and finding.name not in self._state.muting.hidden:
+            del self._state.aliases[finding.name]
+        return msgspec.structs.replace(finding, name=name)
 
     def _active(self) -> list[Finding]:
         state = self._state
@@ -148,6 +161,12 @@ class Diagnoser:
         for batch, offset in self._state.clocks.already_fed(batches):
             self._roster.file(batch, offset, batch.end_ns / SECOND_NS + offset)
 
+    def excuse_silence(self, batch: FeatureBatch, now: float) -> None:
+        """Before the batch that ends it is fed. If its agent has restarted, it wasn't the job's."""
+        if self._state.clocks.has_restarted(batch):
+            for cohort in self._state.cohorts.values():
+                cohort.heard_at = now
+
     def feed(self, batch: FeatureBatch, now: float, data: bytes = b"") -> list[Finding]:
         """It is quicker with `data`, the bytes from which the batch was parsed."""
         if (offset := self._state.clocks.offset_for(batch, now)) is None:
@@ -159,6 +178,7 @@ class Diagnoser:
         changed = [
             *self._state.hardware.look(batch, trails, now),
             *self._follow_movement(trails, now),
+            self._follow_hung_ranks(batch, trails, now),
             *self._follow_pace(trails, batch.end_ns / SECOND_NS + offset, now),
             *self._follow_kernels(trails, now),
         ]
@@ -227,6 +247,17 @@ class Diagnoser:
             self._roster.departed.clear()
             cohort.resume(at)
         return _present([resolved])
+
+    def _follow_hung_ranks(
+        self, batch: FeatureBatch, trails: list[Trail], now: float
+    ) -> Finding | None:
+        """A new agent or worker has never seen them communicate, but does see that they exist."""
+        if not self._state.hang.has_ranks_in(batch) or any(t.communicates for t in trails):
+            return None
+        self._cohort(TOGETHER, now).heard_at = now
+        if self._roster.communicating():
+            return None
+        return self._state.hang.count_loss(now - self._state.hang.moved_at, now)
 
     def _follow_pace(self, trails: list[Trail], end: float, now: float) -> list[Finding]:
         stepping, changed = [trail for trail in trails if trail.has_stepped], []

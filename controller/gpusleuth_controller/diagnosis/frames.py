@@ -109,6 +109,9 @@ class Frame(msgspec.Struct, gc=False, eq=False):
     blocked: float  # Seconds in which the rank waited for its device.
     opened: _Opened | None = None
 
+    def __deepcopy__(self, memo: object) -> "Frame":
+        return self  # Only its cache ever changes.
+
     def time(self, node_ns: int) -> float:
         return node_ns / SECOND_NS + self.offset
 

@@ -16,7 +16,7 @@ from gpusleuth_controller.diagnosis.hangs.mismatch import mismatch
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason
 from gpusleuth_controller.diagnosis.hangs.stall import stall
 from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
-from gpusleuth_core.batches import JobId
+from gpusleuth_core.batches import FeatureBatch, JobId
 from gpusleuth_core.findings import (
     Cause,
     Evidence,
@@ -55,6 +55,12 @@ class HangWatch(msgspec.Struct):
     gpus: int = 0
     places: set[int] = set()  # Digests of the stacks that were seen in this pause.
     resting_places: list[int] = []  # Those of pauses that were no hang.
+    pids: dict[str, set[int]] = {}  # Of the ranks that hang, by node.
+
+    def has_ranks_in(self, batch: FeatureBatch) -> bool:
+        if not (pids := self.pids.get(batch.node)):
+            return False
+        return not pids.isdisjoint([*batch.idle_pids, *(rank.pid for rank in batch.ranks)])
 
     def saw_movement(
         self, at: float, followed_since: float, *, is_step: bool, now: float
@@ -147,7 +153,7 @@ class HangWatch(msgspec.Struct):
             known and known.culprit.node and not reason.culprits
         )
         if known and known.cause is not Cause.UNKNOWN and is_vaguer:
-            return self._count_loss(silence, now)
+            return self.count_loss(silence, now)
         culprit = replace(culprit_in_common(reason.culprits), nic=reason.nic)
         is_same = known and (known.cause, known.culprit) == (reason.cause, culprit)
         if is_same and now - self.published_at < _REFRESH_SECONDS:
@@ -180,10 +186,12 @@ class HangWatch(msgspec.Struct):
         )
         name = resource_name(self.job.name, self.job.uid, "hang", round(self.moved_at))
         self.opened_at, self.gpus = self.opened_at if known else now, gpus_of(ranks)
+        for trail in ranks:
+            self.pids.setdefault(trail.node, set()).add(trail.pid)
         self.finding, self.published_at = Finding(name, self.job, status), now
         return self.finding
 
-    def _count_loss(self, silence: float, now: float) -> Finding | None:
+    def count_loss(self, silence: float, now: float) -> Finding | None:
         if not (self.finding and self.gpus) or now - self.published_at < _REFRESH_SECONDS:
             return None
         impact = Impact(gpu_seconds_lost=round(silence * self.gpus))
@@ -192,7 +200,7 @@ class HangWatch(msgspec.Struct):
         return self.finding
 
     def close(self, now: float, remark: str = "") -> Finding | None:
-        finding, self.finding = self.finding, None
+        finding, self.finding, self.pids = self.finding, None, {}
         if remark:
             self.moved_at = 0.0
         return finding.resolved(max(now, self.published_at), remark) if finding else None
