@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from chaos.live_node import LiveNode
 from chaos.rig import Rig
 from chaos.scripts import FAILURES, UNCOVERED, script_of
-from chaos.soak import Soak, say
+from chaos.soak import SLOWED, Soak, say
 from support.clusters import running_cluster
 from support.paths import CACHE, ROOT
 from support.servers import RedisServer
@@ -29,7 +29,7 @@ def table(header, rows):
 
 def report(soak, outcomes, live):
     table(["Fault", "Survived"], sorted(soak.survived.items()))
-    kinds = ("expected", "right", UNCOVERED, *FAILURES)
+    kinds = ("expected", "right", UNCOVERED, *FAILURES, SLOWED)
     table([f"Findings of {len(soak.runs)} jobs", "Count"], [(k, outcomes[k]) for k in kinds])
     table(["Jobs under the real agent", "Count"], live.outcomes.items())
     if soak.usage:
@@ -73,8 +73,7 @@ def main():
     with ExitStack() as stack:
         cluster = stack.enter_context(running_cluster(folder))
         redis_server = stack.enter_context(RedisServer(folder))
-        # A job that ends while its agents are cut off is waited for only during this grace.
-        rig = Rig(cluster, redis_server, folder, stack, nodes=4, grace="75s")
+        rig = Rig(cluster, redis_server, folder, stack, nodes=4, grace="30s")  # As in the chart.
         live = LiveNode(rig, stack)
         soak = Soak(rig, live, recordings, random.Random(options.seed))
         say("Started. Rows give the minute, jobs ended, agent, controller, operator and Redis.")

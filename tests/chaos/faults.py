@@ -1,7 +1,10 @@
 """What can befall the services. Each fault lasts for its `with` block."""
 
+import os
 import signal
 from contextlib import contextmanager
+
+AGENT_STOPPED = "one agent stopped"
 
 
 @contextmanager
@@ -63,6 +66,18 @@ def redis_full(server):
     server.client.config_set("maxmemory", 0)
 
 
+@contextmanager
+def redis_crashed(server, synced_bytes):
+    """A kill keeps the page cache. When the machine fails, the log's unsynced end is lost too."""
+    with killed(server):
+        os.truncate(append_log(server), synced_bytes)
+        yield
+
+
+def append_log(server):
+    return max(server.folder.glob("appendonlydir/*.incr.aof"), key=lambda log: log.stat().st_mtime)
+
+
 def every_fault(rig, controller, node):
     """By name. `controller` and `node` pick the victim when the fault begins."""
     return {
@@ -78,7 +93,7 @@ def every_fault(rig, controller, node):
         "operator frozen": lambda: frozen(rig.operator),
         "every agent cut off": lambda: cut_off(*rig.relays.values()),
         "one agent cut off": lambda: cut_off(node().relay),
-        "one agent stopped": lambda: agent_away(node()),
+        AGENT_STOPPED: lambda: agent_away(node()),
     }
 
 

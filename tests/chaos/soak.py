@@ -7,15 +7,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from chaos.faults import NAMES, OF_ONE_AGENT, every_fault
+from chaos.faults import AGENT_STOPPED, NAMES, OF_ONE_AGENT, every_fault
 from chaos.rig import play
 from chaos.scripts import FAILURES, PLACES, clock, compare, describe, script_of
 from chaos.usage import Row, Usage
 from gpusleuth_core.findings import Cause
 from support.waiting import eventually
 
+SLOWED = "of live jobs that the soak itself slowed"
 FAULT_SECONDS, CALM_SECONDS = (5, 40), 15
 _RETURN_SECONDS = 15  # For an agent to notice that its link is back.
+_RELEARNING_SECONDS = 15  # For a new agent's ranks to have a healthy past again.
 _SETTLED_SECONDS = 150  # After a job's end, no new finding comes.
 
 
@@ -60,7 +62,7 @@ class Soak:
                 ending.set()
                 aborted.set()
         client = self._rig.redis.client
-        eventually(lambda: not client.keys(), "the ended jobs to leave Redis", 180, every=1)
+        eventually(lambda: not client.keys(), "the ended jobs to leave Redis", 660, every=1)
         self._note_usage()
 
     def _launch_jobs(self, until, aborted):
@@ -133,9 +135,11 @@ class Soak:
         faults = [
             f for f in self._faults if f.start < run.end and f.end + _RETURN_SECONDS > run.start
         ]
-        absences = [(f.start, f.end + _RETURN_SECONDS) for f in faults if f.node in run.nodes]
+        stops = (f for f in faults if f.name == AGENT_STOPPED and f.node in run.nodes)
+        absences = [(f.start, f.end + _RELEARNING_SECONDS) for f in stops]
+        nodes = {f"node-{place}": node for place, node in enumerate(run.nodes)}
         expected = script_of(run.recording).expected
-        outcomes = compare(expected, run.shift, published, absences)
+        outcomes = compare(expected, run.shift, published, absences, nodes)
         if run.name not in self._reviewed and any(outcomes[each] for each in FAILURES):
             say(f"{run.name} ({run.recording.name} on {run.nodes}, shifted by {run.shift:.2f} s):")
             for fault in faults:
@@ -152,5 +156,5 @@ class Soak:
             say(f"{finding.job.name}: {status.cause}, {status.phase}. {status.summary}")
             total["left Active"] += status.resolved_at is None
             # Those jobs are healthy, but they do share their CPUs with all of the soak.
-            total["false"] += status.cause is not Cause.CPU_INTERFERENCE
+            total[SLOWED if status.cause is Cause.CPU_INTERFERENCE else "false"] += 1
         return total

@@ -40,3 +40,17 @@ def test_an_uncovered_node_excuses_silence_and_vagueness_but_no_wrong_blame():
     ]
     outcomes = +compare(expected, 0, published, absences=[(90, 410), (505, 510)])
     assert outcomes == {"expected": 5, UNCOVERED: 2, "misblamed": 2, "lost": 1}
+
+
+def test_a_finding_must_have_the_right_times_and_node():
+    expected = [status(start, start + 30) for start in (100, 200, 300, 400, 500)]
+    elsewhere = Culprit(rank=3, node="node-3")
+    published = [
+        status(100, 115, culprit=elsewhere),
+        status(200, 245, culprit=elsewhere),
+        status(315, 330, culprit=elsewhere),
+        status(400, 430),
+        status(502, 527, culprit=elsewhere),
+    ]
+    outcomes = +compare(expected, 0, published, nodes={"gpu-17": "node-3"})
+    assert outcomes == {"expected": 5, "mistimed": 3, "misblamed": 1, "right": 1}

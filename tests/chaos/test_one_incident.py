@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from chaos.faults import controller_is, every_fault, killed
+from chaos.faults import append_log, controller_is, every_fault, killed, redis_crashed
 from chaos.flow_control import refusing
 from chaos.rig import Rig, play
 from support.cluster_fixtures import cluster  # noqa: F401
@@ -59,19 +59,25 @@ ACTIVE, RESOLVED = [("Active", "CPUInterference", 2)], [("Resolved", "CPUInterfe
 
 
 @contextmanager
-def open_incident(rig, name):
+def learned_job(rig, name):
     incident = Incident(rig, name)
     # Or the busiest controller might be one that still holds the last test's job.
     eventually(lambda: not rig.redis.client.keys(), "an empty Redis", timeout=120, every=1)
     timed = ((at, int(b.node[-1]), b) for b, at in incident.job.arrivals(3600))
     with rig.job(name, rig.nodes) as send, running(partial(play, timed, send)):
         incident.wait_learned()
-        incident.job.ranks[2].neighbour = 0.5
-        incident.wait_for(ACTIVE)
         try:
             yield incident
         finally:
             print(incident.statuses(), *(each.server.output() for each in rig.controllers))
+
+
+@contextmanager
+def open_incident(rig, name):
+    with learned_job(rig, name) as incident:
+        incident.job.ranks[2].neighbour = 0.5
+        incident.wait_for(ACTIVE)
+        yield incident
 
 
 @pytest.mark.timeout(900)
@@ -94,6 +100,38 @@ def test_an_incident_outlasts_every_fault_of(rig, part):
         incident.wait_for(RESOLVED)
     assert "stopped reporting" not in incident.statuses()[0]["summary"]
     assert [node.lost + node.uplink.backlog.dropped for node in rig.nodes] == [0, 0]
+
+
+def test_a_finding_that_redis_forgot_in_a_crash_stays_one_finding(rig):
+    with learned_job(rig, "crashed") as incident:
+        sizes = []
+        incident.job.ranks[2].neighbour = 0.5
+
+        def is_published():
+            sizes.append((time.monotonic(), append_log(rig.redis).stat().st_size))
+            return incident.story() == ACTIVE
+
+        is_published()
+        eventually(is_published, "the finding", timeout=120, every=0.05)
+        synced = [size for at, size in sizes if at < time.monotonic() - 2] or [sizes[0][1]]
+        with redis_crashed(rig.redis, synced[-1]):
+            time.sleep(OUTAGE_SECONDS)
+        rig.wait_recovered()
+        for _ in range(4):  # Past a sweep for forgotten findings.
+            incident.wait_refreshed()
+        assert incident.story() == ACTIVE
+        incident.job.ranks[2].heal()
+        incident.wait_for(RESOLVED)
+
+
+def test_an_incident_that_outlasts_an_emptied_redis_is_found_again_and_nothing_else(rig):
+    with open_incident(rig, "emptied-ill") as incident:
+        rig.redis.client.flushall()
+        eventually(lambda: sorted(incident.story()) == ACTIVE + RESOLVED, "both", 120, every=1)
+        incident.job.ranks[2].heal()
+        incident.wait_for(RESOLVED * 2)
+        time.sleep(20)
+        assert incident.story() == RESOLVED * 2
 
 
 def test_an_emptied_redis_means_relearning_and_closes_what_it_forgot(rig):

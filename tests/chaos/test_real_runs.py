@@ -14,7 +14,7 @@ pytestmark = pytest.mark.long
 
 RECORDINGS = sorted((ROOT / "tests/recordings/lab").glob("*.rec"))
 TRIALS = 12
-
+NODES = {name: name for name in ("node-0", "node-1")}
 
 FAULTS = [
     "takeover",
@@ -23,6 +23,7 @@ FAULTS = [
     "overload",
     "frozen replica",
     "agent cut off",
+    "agent cut off from the start",
     "agent killed",
 ]
 
@@ -44,11 +45,12 @@ def test_no_finding_is_lost_wrong_or_duplicated(tmp_path, fault):
         for trial in range(TRIALS):
             script, dice = script_of(RECORDINGS[trial % len(RECORDINGS)]), random.Random(trial)
             start, victim = script.batches[0][0] + dice.uniform(15, 90), dice.randrange(2)
+            start = script.batches[0][0] - 1 if "the start" in fault else start
             seconds = 11 if fault == "frozen replica" else dice.uniform(16, 40)
             takeover_at = start * ("takeover" in fault)
             found = published(server.client, script, arrival_of, takeover_at, fault == "overload")
-            absences = [(start, start + seconds + 15)] * ("agent" in fault)
-            total += (outcomes := compare(script.expected, 0, found, absences))
+            absences = [(start, start + seconds + 15)] * (fault == "agent killed")
+            total += (outcomes := compare(script.expected, 0, found, absences, NODES))
             if any(outcomes[failure] for failure in FAILURES):
                 print(f"Trial {trial}, from {clock(start)} for {seconds:.0f} s on node {victim}:")
                 print(*describe(script.expected, 0, found), sep="\n")

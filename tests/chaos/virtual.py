@@ -30,15 +30,16 @@ def entries(script, arrival_of, is_congested):
 
 
 def published(client, script, arrival_of, takeover_at=None, is_congested=False):
-    """At `takeover_at`, the job passes to a worker that has only its snapshot."""
+    """At `takeover_at`, the worker dies, and another has only what it had last saved."""
     client.flushall()
     lease = Lease.take(client, JobId.of(next(script.timed())[2]), 300)
     held, stream = HeldJob(lease, taken_at=0), entries(script, arrival_of, is_congested)
     saved_at = 0
     for earlier, entry in itertools.pairwise([stream[0], *stream]):
         if takeover_at and entry.arrived_at > takeover_at:
-            held.save()
             held, takeover_at = HeldJob(lease, taken_at=0), None
+            unsaved = client.xrange(lease.keys.batches, b"(" + held.cursor)
+            held.feed(Entry.of(*each) for each in unsaved)
         for second in range(1, int(entry.arrived_at - earlier.arrived_at) + 1):
             held.tick(earlier.arrived_at + second)
         client.xadd(lease.keys.batches, {"batch": entry.data}, entry.id)

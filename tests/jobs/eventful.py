@@ -2,7 +2,7 @@
 
 It forks, executes, loads and unloads libraries, starts threads, takes signals, and throws C++
 exceptions through functions that are probed. After each round it prints the bits of every loss.
-The arguments are the stand-ins for libcuda and libcudart.
+The arguments are the stand-ins for libcuda, libcudart and libnccl.
 """
 
 import _ctypes
@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-DRIVER, RUNTIME = sys.argv[1:]
-OUT_OF_MEMORY = 2
+DRIVER, RUNTIME, NCCL = sys.argv[1:]
+OUT_OF_MEMORY, FLOAT = 2, 7
 
 
 @contextmanager
@@ -47,6 +47,11 @@ def call_cuda(library):
     assert library.cudaDeviceSynchronize() == 0
     memory = ctypes.byref(ctypes.c_void_p())
     assert library.cudaMalloc(memory, ctypes.c_size_t(1 << 50)) == OUT_OF_MEMORY
+
+
+def all_reduce():
+    count = ctypes.c_size_t(1)
+    assert nccl.ncclAllReduce(None, None, count, FLOAT, 0, communicator, None) == 0
 
 
 def load_and_unload():
@@ -78,6 +83,7 @@ def train(model):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(inputs), labels)
         loss.backward()
+        all_reduce()
         optimizer.step()
         yield loss.item().hex()
         if step % 3 == 0:
@@ -92,6 +98,8 @@ threading.excepthook = lambda failure: os._exit(1)
 signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 0.007, 0.007)
 driver = ctypes.CDLL(DRIVER)
+nccl, communicator = ctypes.CDLL(NCCL), ctypes.c_void_p()
+assert nccl.ncclCommInitAll(ctypes.byref(communicator), 1, None) == 0
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 layers = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 4))
 parallel = nn.parallel.DistributedDataParallel(layers)

@@ -12,7 +12,7 @@ import pytest
 
 from gpusleuth_agent import procfs
 from support.children import child, job_python
-from support.cuda_standins import libcuda, libcudart
+from support.cuda_standins import libcuda, libcudart, libnccl
 from support.patches import patched_pages
 from support.paths import ROOT
 from support.sandbox import pid_inside, sandbox
@@ -38,10 +38,12 @@ def eventful_job(losses):
         assert job.poll() is None, "the job has failed"
         return losses.read_text().split("\n")[:-1]
 
-    command = (*sandbox(), job_python(), ROOT / "tests/jobs/eventful.py", libcuda(), libcudart())
+    libraries = libcuda(), libcudart(), libnccl()
+    command = (*sandbox(), job_python(), ROOT / "tests/jobs/eventful.py", *libraries)
+    env = {"GLOO_SOCKET_IFNAME": "lo", "STANDIN_NCCL_FOLDER": str(losses.parent)}
     with (
         losses.open("w") as output,
-        child(*command, stdout=output, env={"GLOO_SOCKET_IFNAME": "lo"}) as job,
+        child(*command, stdout=output, env=env) as job,
     ):
         eventually(rounds, "the first round")
         yield job, rounds
