@@ -1,6 +1,6 @@
 """Writes GPUAnomaly resources and their Events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from gpusleuth_controller import pod_events, shared_nodes
 from gpusleuth_core.findings import GROUP, Phase
@@ -9,15 +9,56 @@ from gpusleuth_core.kube.events import post_event
 
 # A label as well as a field, because selecting by a field needs Kubernetes 1.31.
 PHASE_LABEL = f"{GROUP}/phase"
+# An annotation: the name by which diagnosis knows a finding that Redis had forgotten.
+CONTINUED_AS = f"{GROUP}/continued-as"
 
 
-def write(client: Client, wanted: Object, check_lease: Callable[[], object]) -> Object:
+def own_name(anomaly: Object) -> str:
+    metadata = anomaly["metadata"]
+    return str(metadata.get("annotations", {}).get(CONTINUED_AS) or metadata["name"])
+
+
+def _verdict(anomaly: Object) -> tuple[object, ...]:
+    return anomaly["spec"]["job"], anomaly["status"]["cause"], anomaly["status"]["culprit"]
+
+
+def _forerunner(client: Client, wanted: Object, tracked: Callable[[], Set[str]]) -> Object | None:
+    """An Active finding of the same incident, from before Redis lost its last seconds or all."""
+    metadata = wanted["metadata"]
+    selector = f"{PHASE_LABEL}={Phase.ACTIVE},{GROUP}/job={metadata['labels'][f'{GROUP}/job']}"
+    active = list(client.items(ANOMALIES.path(metadata["namespace"]), labelSelector=selector))
+    if continued := [each for each in active if own_name(each) == metadata["name"]]:
+        return continued[0]
+    alike = (each for each in active if _verdict(each) == _verdict(wanted))
+    return next((each for each in alike if own_name(each) not in tracked()), None)
+
+
+def _continuing(found: Object, wanted: Object) -> Object:
+    metadata, earlier = wanted["metadata"], found["status"]
+    annotations = {**metadata.get("annotations", {}), CONTINUED_AS: metadata["name"]}
+    times = {key: earlier[key] for key in ("startedAt", "detectedAt") if key in earlier}
+    return {
+        **wanted,
+        "metadata": {**metadata, "name": found["metadata"]["name"], "annotations": annotations},
+        "status": {**wanted["status"], **times},
+    }
+
+
+def write(
+    client: Client,
+    wanted: Object,
+    check_lease: Callable[[], object],
+    tracked: Callable[[], Set[str]] | None = None,
+) -> Object:
     """Creates or updates the resource, keeping what others have added to its metadata.
 
     The lease is checked between the read and the write, and the write names the version that was
     read. So if a successor has written, either the check fails or the write conflicts.
+    `tracked` gives the names of the job's findings that Redis knows.
     """
     found = client.find(ANOMALIES.path_of(wanted))
+    if not found and tracked and (found := _forerunner(client, wanted, tracked)):
+        wanted = _continuing(found, wanted)
     check_lease()
     metadata = (found or wanted)["metadata"]
     labels = {k: v for k, v in metadata.get("labels", {}).items() if not k.startswith(f"{GROUP}/")}

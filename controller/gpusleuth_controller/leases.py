@@ -30,6 +30,9 @@ if redis.call('GET', lease) ~= ARGV[1] then return false end
 _RENEW = "return redis.call('PEXPIRE', lease, ARGV[2])"
 _RELEASE = "return redis.call('DEL', lease)"
 _UNPUBLISHED = "return redis.call('HGETALL', outbox)"
+_TRACKED = """
+return {redis.call('HGET', state, 'active') or '[]', unpack(redis.call('HKEYS', outbox))}
+"""
 # A successor needs the job's healthy past. So the stream is trimmed less while that lies further
 # back, and is copied as a finding opens or the job stops. Neither is done for a large job, which
 # would stall Redis, nor where it might fill Redis.
@@ -156,6 +159,11 @@ class Lease:
     def unpublished(self) -> dict[str, bytes]:
         flat = self._run(_UNPUBLISHED)
         return {name.decode(): data for name, data in zip(flat[::2], flat[1::2], strict=True)}
+
+    def tracked(self) -> set[str]:
+        """The names of the findings that are Active, or on their way to the user."""
+        active, *outbox = self._run(_TRACKED)
+        return {*msgspec.json.decode(active), *map(bytes.decode, outbox)}
 
     def published(self, name: str, data: bytes) -> None:
         """Takes the finding out of the outbox, unless it has changed again meanwhile."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import redis
 
@@ -16,25 +16,40 @@ from gpusleuth_core.kube.client import ANOMALIES, ApiError, Client
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 30.0
+_REPRIEVE_SECONDS = (
+    20.0  # For an incident that goes on to be found again, and take its finding over.
+)
 _SECONDS_PER_WRITE = 0.1
 _EXPLANATION = (
     "Closed because the controller lost this finding's state, not because the job recovered."
 )
 
 
-def sweep(client: Client, store: Store, wait: Callable[[float], object] = time.sleep) -> None:
-    """It ends early if `wait` returns something true."""
+def sweep(
+    client: Client,
+    store: Store,
+    wait: Callable[[float], object] = time.sleep,
+    suspects: Set[str] | None = None,
+) -> set[str]:
+    """Gives the uids of those that it spared for not being among `suspects`, if any are given.
+
+    It ends early if `wait` returns something true.
+    """
     # The list comes first. A finding is in Redis before it is published, so one that is listed and
     # then not found there is lost, or else has been resolved since and the write will conflict.
     selector = f"{anomalies.PHASE_LABEL}={Phase.ACTIVE}"
     active = list(client.items(ANOMALIES.path(), labelSelector=selector))
     tracked = store.tracked_findings() if active else set()
+    spared = set()
     for anomaly in active:
         metadata, status = anomaly["metadata"], anomaly["status"]
-        if (metadata["namespace"], metadata["name"]) in tracked:
+        if (metadata["namespace"], anomalies.own_name(anomaly)) in tracked:
+            continue
+        if suspects is not None and metadata["uid"] not in suspects:
+            spared.add(metadata["uid"])
             continue
         if wait(_SECONDS_PER_WRITE):
-            return
+            return spared
         metadata["labels"][anomalies.PHASE_LABEL] = Phase.RESOLVED
         status.update(phase=Phase.RESOLVED, resolvedAt=timestamp(store.now()))
         status["action"] = f"{_EXPLANATION} {status['action']}"
@@ -48,15 +63,17 @@ def sweep(client: Client, store: Store, wait: Callable[[float], object] = time.s
         anomalies.announce(client, resolved, _EXPLANATION)
         log.warning("%s/%s: %s", metadata["namespace"], metadata["name"], _EXPLANATION)
     shared_nodes.amend(client, (each for each in active if each["status"]["phase"] == Phase.ACTIVE))
+    return spared
 
 
 def keep_sweeping(client: Client, store: Store, stop: threading.Event) -> None:
     backoff, pause = Backoff(log, "Looking for forgotten findings"), 0.0
+    suspects: set[str] = set()
     while not stop.wait(pause):
         try:
-            sweep(client, store, stop.wait)
+            suspects = sweep(client, store, stop.wait, suspects)
         except (ApiError, redis.RedisError) as error:
             pause = backoff.failed(error)
         else:
             backoff.succeeded()
-            pause = _SWEEP_SECONDS
+            pause = _REPRIEVE_SECONDS if suspects else _SWEEP_SECONDS

@@ -130,7 +130,7 @@ class Publisher:
     def _publish(self, lease: Lease, wanted: Object) -> None:
         name = _name(wanted)
         try:
-            anomaly = anomalies.write(self._client, wanted, lease.check)
+            anomaly = anomalies.write(self._client, wanted, lease.check, lease.tracked)
         except ApiError as error:
             if not error.is_final:
                 raise

@@ -117,21 +117,24 @@ def test_a_finding_that_redis_forgot_in_a_crash_stays_one_finding(rig):
         with redis_crashed(rig.redis, synced[-1]):
             time.sleep(OUTAGE_SECONDS)
         rig.wait_recovered()
-        for _ in range(4):  # Past a sweep for forgotten findings.
+        for _ in range(6):  # Past two sweeps for forgotten findings.
             incident.wait_refreshed()
         assert incident.story() == ACTIVE
         incident.job.ranks[2].heal()
         incident.wait_for(RESOLVED)
 
 
-def test_an_incident_that_outlasts_an_emptied_redis_is_found_again_and_nothing_else(rig):
+def test_an_incident_that_outlasts_an_emptied_redis_is_found_again_and_keeps_its_finding(rig):
     with open_incident(rig, "emptied-ill") as incident:
         rig.redis.client.flushall()
-        eventually(lambda: sorted(incident.story()) == ACTIVE + RESOLVED, "both", 120, every=1)
+        for _ in range(6):
+            incident.wait_refreshed()
+        assert incident.story() == ACTIVE
         incident.job.ranks[2].heal()
-        incident.wait_for(RESOLVED * 2)
+        incident.wait_for(RESOLVED)
         time.sleep(20)
-        assert incident.story() == RESOLVED * 2
+        assert incident.story() == RESOLVED
+        assert "lost this finding's state" not in incident.statuses()[0]["action"]
 
 
 def test_an_emptied_redis_means_relearning_and_closes_what_it_forgot(rig):

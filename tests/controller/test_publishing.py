@@ -15,7 +15,7 @@ from gpusleuth_controller.keys import JOBS, encode_job
 from gpusleuth_controller.leases import START, Lease, LeaseLost
 from gpusleuth_controller.publisher import Publisher
 from gpusleuth_controller.store import Store
-from gpusleuth_core.findings import Cause, Culprit, Evidence, Phase
+from gpusleuth_core.findings import Cause, Culprit, Evidence, Phase, timestamp
 from gpusleuth_core.kube.client import ANOMALIES, MONITORED_JOBS, ApiError, Client
 from gpusleuth_core.kube.monitored_jobs import Mirror, MonitoredJob, Progress
 from gpusleuth_core.signals import host
@@ -27,16 +27,16 @@ from support.waiting import eventually
 
 class Outbox:
     def __init__(self, publisher, redis_client, namespace, name=JOB.name):
-        self._publisher, self.job = publisher, JOB._replace(namespace=namespace, name=name)
-        self._culprit = Culprit(3, f"{name}-worker-2", f"node-of-{namespace}")
+        self.publisher, self.job = publisher, JOB._replace(namespace=namespace, name=name)
+        self.culprit = Culprit(3, f"{name}-worker-2", f"node-of-{namespace}")
         self.lease = Lease.take(redis_client, self.job, 300)
         redis_client.sadd(JOBS, encode_job(self.job))
 
     def put(self, **changes):
-        finding = full_finding(self.job, **{"culprit": self._culprit, **changes})
+        finding = full_finding(self.job, **{"culprit": self.culprit, **changes})
         active = [finding.name] if finding.status.phase is Phase.ACTIVE else []
         self.lease.save(b"", START, active, {finding.name: msgspec.json.encode(finding.resource())})
-        self._publisher.announce(self.lease)
+        self.publisher.announce(self.lease)
         return finding.resource()
 
     def wait_empty(self):
@@ -169,6 +169,39 @@ def test_an_active_finding_is_closed_once_redis_has_forgotten_it(
     [status] = [anomaly["status"] for anomaly in namespace.anomalies()]
     assert (status["phase"], "resolvedAt" in status) == ("Resolved", True)
     assert "not because the job recovered" in status["action"]
+
+
+def test_an_incident_that_is_found_again_takes_over_the_finding_that_redis_forgot(
+    cluster, redis_server, namespace, publisher, outbox
+):
+    def story():
+        return sorted((a["metadata"]["name"], a["status"]["phase"]) for a in namespace.anomalies())
+
+    store, first = Store(redis_server.client), outbox.publish(resolved_at=None)
+    redis_server.client.flushall()
+    suspects = orphans.sweep(cluster.client, store, suspects=set())
+    assert (len(suspects), story()) == (1, [("llama-1", "Active")])
+    outbox = Outbox(publisher, redis_server.client, namespace.name)
+    outbox.publish(name="llama-0", cause=Cause.DISK_IO, phase=Phase.RESOLVED)
+    again = {"name": "llama-2", "started_at": timestamp(1.8e9)}
+    outbox.publish(**again, resolved_at=None)
+    assert orphans.sweep(cluster.client, store, suspects=suspects) == set()
+    assert story() == [("llama-0", "Resolved"), ("llama-1", "Active")]
+    outbox.publish(**again, phase=Phase.RESOLVED)
+    assert story() == [("llama-0", "Resolved"), ("llama-1", "Resolved")]
+    assert {a["status"]["startedAt"] for a in namespace.anomalies()} == {
+        first["status"]["startedAt"]
+    }
+
+
+def test_a_finding_that_redis_knows_is_not_taken_over_by_one_like_it(namespace, outbox):
+    outbox.publish()
+    twin = full_finding(outbox.job, "llama-2", culprit=outbox.culprit)
+    data = msgspec.json.encode(twin.resource())
+    outbox.lease.save(b"", START, ["llama-1", twin.name], {twin.name: data})
+    outbox.publisher.announce(outbox.lease)
+    outbox.wait_empty()
+    assert phases(namespace) == ["Active", "Active"]
 
 
 def test_coverage_follows_the_worker_and_is_withdrawn_once_redis_has_forgotten_the_job(
