@@ -2,6 +2,7 @@ import pytest
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.findings import Cause, Phase
+from gpusleuth_core.signals import host
 from support.simulated_job import JOB
 
 
@@ -143,3 +144,13 @@ def test_a_backlog_is_diagnosed_at_the_times_when_it_happened(learned):
     status = next(f for batch, _ in arrivals for f in delayed.feed(batch, job.now + 1)).status
     assert (status.culprit, status.cause) == (expected.culprit, expected.cause)
     assert status.started_at[:20] == expected.started_at[:20]
+
+
+def test_a_slow_loader_whose_reason_shows_later_stays_one_finding(learned):
+    job, diagnoser = learned()
+    job.ranks[2].data = 0.1
+    findings = job.feed(diagnoser, 6)
+    assert findings[-1].status.cause == "DataLoaderStall"
+    job.ranks[2].signals = {host.IO_WAIT: 0.5}
+    findings += job.feed(diagnoser, 12)
+    assert (findings[-1].status.cause, len({each.name for each in findings})) == ("DiskIO", 1)

@@ -24,7 +24,7 @@ _SURVIVING_PART = 1 / 3  # Of what a cause accounts for.
 _GRAVE = 0.2  # Of a usual step.
 _OTHERS_EXAMINED = 3
 _FELT_BY_ALL = (Cause.NIC_CONTENTION, Cause.NETWORK_FAULT)
-_SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
+SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
 _WEAKEST_CORRELATION = 0.3
 
 _Examiner = Callable[[Case], Charge | None]
@@ -137,7 +137,7 @@ def _convictions(charges: Sequence[tuple[Case, Charge]]) -> list[tuple[Case, Cha
     def jointly(case: Case) -> float:
         own = by_rank[case.trail]
         # A phase and the reason for its length are the same time, told twice.
-        is_told_twice = any(k.cause in _SLOW_THE_LOADER for k in own)
+        is_told_twice = any(k.cause in SLOW_THE_LOADER for k in own)
         return sum(k.explained for k in own if not (is_told_twice and k.depth is Depth.PHASE))
 
     together = [(c, k) for c, k in parts if jointly(c) >= _JOINTLY_CONVICTING_PART]
@@ -149,7 +149,7 @@ def _is_all_but_the_processor(case: Case, charge: Charge) -> bool:
     is_grave = charge.explained * (case.slowdown.ratio - 1) >= _GRAVE
     computing = (case.extra_computing() or 0) / case.slowdown.lost_per_step
     is_the_rest = charge.explained + computing >= _WHOLE
-    return case.stands_out and charge.cause in _SLOW_THE_LOADER and is_grave and is_the_rest
+    return case.stands_out and charge.cause in SLOW_THE_LOADER and is_grave and is_the_rest
 
 
 def judge(cases: Sequence[Case]) -> Verdict:
@@ -225,7 +225,7 @@ def _alternatives(verdict: Verdict, charges: Sequence[Charge]) -> list[Alternati
     # Beside a grave fault, a lesser one is still worth knowing if it costs a tenth of a usual step.
     smallest = _SMALLEST_PART / 2 / max(verdict.case.slowdown.ratio - 1, 1)
     is_whole = verdict.charge and verdict.charge.explained >= _WHOLE
-    is_told_already = is_whole and verdict.cause in _SLOW_THE_LOADER
+    is_told_already = is_whole and verdict.cause in SLOW_THE_LOADER
     others = {
         charge.cause: _confidence(charge)
         for charge in reversed(charges)

@@ -5,6 +5,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
+from gpusleuth_controller.diagnosis.explain import SLOW_THE_LOADER
 from gpusleuth_controller.diagnosis.slowdowns import Reference, Shape, Slowdown
 from gpusleuth_core.findings import Cause, Culprit, Finding, Status, timestamp
 
@@ -104,7 +105,9 @@ class Incident(msgspec.Struct):
             pids = {known.culprit.pid, status.culprit.pid} - {None}
             is_mild = (status.impact.slowdown_percent or 0) < 100 * (MILD - 1)
             return has_returned and len(pids) > 1 and not (self.comes_and_goes and is_mild)
-        is_gone = known.cause not in _doubts(status)
+        is_explained = known.cause is Cause.DATA_LOADER_STALL and status.cause in SLOW_THE_LOADER
+        is_deeper = is_explained and status.culprit.pid == known.culprit.pid
+        is_gone = known.cause not in _doubts(status) and not is_deeper
         return has_returned or (is_gone and status.cause is not Cause.UNKNOWN)
 
     def has_recovered(self, until: float, *, is_superseded: bool) -> bool:
