@@ -262,6 +262,11 @@ class HeldJob:
         self._diagnose(partial(self._diagnoser.finish, max(self._clock, now)))
         self._diagnoser = Diagnoser(self.lease.job)
 
+    def hand_over(self) -> None:
+        """Saves all that a successor could not work out for itself."""
+        self._attempt(self._look_again)
+        self.save()
+
     def update_progress(self) -> None:
         if self._is_unheard:
             self.progress, self.view = Progress(), JobView()

@@ -40,6 +40,7 @@ class _Gap:
     diagnoser: Diagnoser
     since: float
     told: dict[str, Finding]  # The last word on each finding, without the missing nodes.
+    lacks_strangers: bool  # It began for want of ranks, whose nodes are not even known.
     absent: set[str] = field(default_factory=set)
     # By agent and sequence number: its end by its node's clock, and the batch.
     batches: dict[tuple[_Agent, int], tuple[float, bytes]] = field(default_factory=dict)
@@ -103,7 +104,7 @@ class SecondLook:
         if is_missed and not self._gap and len(diagnoser.ranks()) <= MOST_RANKS:
             told = {finding.name: finding for finding in diagnoser.findings}
             size = sum(len(frame.packed) for trail in diagnoser.ranks() for frame in trail.frames)
-            self._gap = _Gap(deepcopy(diagnoser), clock, told, size=size)
+            self._gap = _Gap(deepcopy(diagnoser), clock, told, not absent, size=size)
             self._room.admit(self._gap)
         if self._gap:
             self._gap.absent |= absent
@@ -136,7 +137,8 @@ class SecondLook:
     def is_due(self, now: float, is_back: Callable[[str], bool]) -> bool:
         if (gap := self._gap) is None:
             return False
-        is_whole = not self._lacks_ranks and now - gap.joined_at > _BURST_SECONDS
+        lacks_strangers = gap.lacks_strangers and self._lacks_ranks
+        is_whole = not lacks_strangers and now - gap.joined_at > _BURST_SECONDS
         return (
             (is_whole and all(map(is_back, gap.absent)))
             or now - gap.backlog_at > _STRAGGLER_SECONDS

@@ -1,4 +1,4 @@
-"""Leases jobs, feeds their batches to diagnosis, and saves what comes out.
+"""Leases its share of the jobs, and gives each its turns.
 
 Everything that matters is in Redis, so a worker can be killed at any moment: the next one restores
 the last snapshot and reads the stream on from there. A finding leaves a worker only through a save,
@@ -19,41 +19,25 @@ from dataclasses import dataclass
 from functools import partial
 
 import redis
-from prometheus_client import Histogram
 
 from gpusleuth_controller.excerpts import Keep
-from gpusleuth_controller.held_job import HeldJob, Tally
+from gpusleuth_controller.held_job import HeldJob
 from gpusleuth_controller.leases import Lease, LeaseLost, renew_all
-from gpusleuth_controller.second_look import LONGEST_GAP_SECONDS
 from gpusleuth_controller.shares import Loads, Membership, weight
-from gpusleuth_controller.store import Entry, Store
+from gpusleuth_controller.store import Store
 from gpusleuth_controller.task_line import TaskLine
-from gpusleuth_core.backoff import LONGEST_SECONDS, Backoff
+from gpusleuth_controller.tending import Pace, Tender
+from gpusleuth_core.backoff import Backoff
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob
-from gpusleuth_core.metrics import PREFIX
 from gpusleuth_core.vitals import STUCK_SECONDS, Vitals
+
+__all__ = ["Pace", "Worker"]
 
 log = logging.getLogger(__name__)
 
 _THREADS = 16
-_DELAY_BUCKETS = (0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30)
 _UPKEEPS_BEFORE_ANYONE_TAKES = 3
-
-
-@dataclass(frozen=True)
-class Pace:
-    """In seconds."""
-
-    upkeep: float = 1.0  # Between renewals of leases, and between a silent job's ticks.
-    lease: float = 10.0
-    save: float = 5.0  # Between snapshots, when no finding changes.
-    # After a start or an outage, agents are still waiting to retry. That silence is ours, and
-    # resolving findings because of it would split one incident in two.
-    settle: float = 3 * LONGEST_SECONDS
-    linger: float = 5.0  # How long a job with no MonitoredJob must be silent to have ended.
-    stay: float = 30.0  # Before a job may move on to even out the load.
-    cut_off: float = 3.0  # Of silence from a job whose pods and ranks have not ended.
 
 
 @dataclass
@@ -76,36 +60,27 @@ class Worker:
     ) -> None:
         """`announce` is told of each lease whose outbox may have something new."""
         self._store, self._pace = store, pace
-        self._is_monitored, self._announce = is_monitored, announce
-        self._settings, self._keep = settings, keep
+        self._announce, self._keep, vitals = announce, keep, vitals or Vitals()
+        self._tender = Tender(
+            store,
+            pace,
+            is_monitored=is_monitored,
+            settings=settings,
+            announce=announce,
+            vitals=vitals,
+        )
         self._membership = Membership(store.redis, pace.lease)
         self._held: dict[JobId, HeldJob] = {}
         self._tasks: dict[HeldJob, _Task] = {}
         self._free_since: dict[JobId, float] = {}
         self._given_up: set[JobId] = set()
         self._leaving: list[HeldJob] = []  # To even out the load, each as soon as it has no task.
-        self._upkeep_at = 0.0
-        self._settled_at = time.monotonic() + pace.settle
-        self._tally, self._lags, self._lost_leases = Tally(), dict[JobId, float](), 0
-        self.ledger = self._tally.ledger
-        self._beat = self._show_in(vitals or Vitals())
-
-    def _show_in(self, vitals: Vitals) -> Callable[[], None]:
-        def lag() -> float:
-            return max([0, *self._lags.copy().values()])  # Two clocks can make one negative.
-
-        tally = self._tally
+        self._upkeep_at, self._lost_leases = 0.0, 0
+        self.ledger = self._tender.tally.ledger
         vitals.gauge("worker_jobs", "Jobs that this replica holds.", lambda: len(self._held))
         vitals.gauge("worker_load", "Their ranks, and 4 for each job.", self._load)
-        vitals.gauge("worker_lag_seconds", "The longest that a job's last batch waited.", lag)
-        vitals.counter("worker_batches", "Batches read from Redis.", lambda: tally.batches)
-        vitals.counter("worker_values_skipped", "Unknown or absurd.", lambda: tally.skipped_values)
-        vitals.counter("worker_errors", "Inputs that diagnosis failed on.", lambda: tally.errors)
-        vitals.counter("worker_cpu_seconds", "Diagnosing and saving.", lambda: tally.cpu_seconds)
         vitals.counter("worker_leases_lost", "Leases that ran out.", lambda: self._lost_leases)
-        name, meaning = f"{PREFIX}worker_delay_seconds", "From stored to diagnosed, by batch."
-        self._delays = Histogram(name, meaning, buckets=_DELAY_BUCKETS, registry=vitals.registry)
-        return vitals.heartbeat("worker")
+        self._beat = vitals.heartbeat("worker")
 
     def held(self) -> list[HeldJob]:
         return list(self._held.values())
@@ -126,7 +101,7 @@ class Worker:
                     backoff.succeeded()
                 except redis.RedisError as error:
                     stop.wait(backoff.failed(error))
-                    self._settled_at = time.monotonic() + self._pace.settle
+                    self._tender.await_agents()
         with suppress(redis.RedisError):
             self._collect()
             self._membership.leave()
@@ -149,7 +124,7 @@ class Worker:
         for held in idle:
             entries = arrivals.get(held.lease.keys.batches, [])
             if entries or started - max(held.kept_up_at, held.heard_at) >= self._pace.upkeep:
-                future = line.add(partial(self._timed_work, held, entries, now, started))
+                future = line.add(partial(self._tender.tend, held, entries, now, started))
                 self._tasks[held], submitted = _Task(future, started), submitted + 1
         line.urge()
         # A turn costs about the same for one batch as for a hundred, so let some gather.
@@ -173,74 +148,6 @@ class Worker:
                 failure = error
         if failure:
             raise failure
-
-    def _timed_work(self, held: HeldJob, entries: list[Entry], now: float, started: float) -> bool:
-        before = time.thread_time()
-        try:
-            return self._work(held, entries, now, started)
-        finally:
-            spent = time.thread_time() - before
-            self._tally.cpu_seconds += spent
-
-    def _work(self, held: HeldJob, entries: list[Entry], now: float, started: float) -> bool:
-        """Says whether the job goes on."""
-        if monitored := self._settings(held.lease.job):
-            held.tune(monitored.sensitivity, monitored.muted_causes)
-        if entries:
-            held.heard_at = time.monotonic()
-            for entry in entries + self._store.read_on(held.lease.keys.batches, entries):
-                held.feed([entry])
-                if held.has_news:  # The rest of a backlog must not hold up a finding.
-                    self._save(held)
-                held.undiagnosed.append(entry.arrived_at)
-                while len(held.undiagnosed) > held.batches_held:
-                    delay = now + time.monotonic() - started - held.undiagnosed.popleft()
-                    self._delays.observe(max(delay, 0))
-            self._lags[held.lease.job] = now + time.monotonic() - started - entries[-1].arrived_at
-        if started - held.kept_up_at >= self._pace.upkeep:
-            held.kept_up_at = started
-            if not self._keep_up(held, now, started - held.heard_at):
-                return False
-        if held.has_news:
-            self._save(held)
-        return True
-
-    def _keep_up(self, held: HeldJob, now: float, silence: float) -> bool:
-        silent = silence >= self._pace.upkeep
-        settled = time.monotonic() >= self._settled_at
-        if silence >= self._pace.cut_off and not held.is_cut_off:
-            monitored = self._settings(held.lease.job)
-            held.is_cut_off = bool(monitored and monitored.pods) and held.has_more_to_come
-        if settled and silence >= self._pace.linger and not self._is_monitored(held.lease.job):
-            return self._end(held, now, silence)
-        if silent and settled:
-            held.tick(now)
-            self._lags.pop(held.lease.job, None)
-        if settled or not silent:
-            held.update_progress()
-        if requests := held.kernel_requests():
-            self._store.request_kernels(held.lease.job, requests, 2 * self._pace.upkeep)
-        if time.monotonic() - held.saved_at >= self._pace.save:
-            self._save(held)
-        held.could_move = held.may_move
-        return True
-
-    def _end(self, held: HeldJob, now: float, silence: float) -> bool:
-        """Says whether the job must still be held."""
-        if held.is_cut_off and held.batches_held:  # One agent's backlog waits for the others'.
-            held.tick(now)
-            return True
-        held.finish(now)
-        self._save(held)
-        is_awaited = held.awaits_backlog and silence < LONGEST_GAP_SECONDS
-        return is_awaited or not held.lease.retire(held.cursor)
-
-    def _save(self, held: HeldJob) -> None:
-        news = held.has_news
-        held.save()
-        held.saved_at = time.monotonic()
-        if news:
-            self._announce(held.lease)
 
     def _renew(self) -> None:
         jobs = self.held()
@@ -279,7 +186,7 @@ class Worker:
     def _hold(self, lease: Lease, ranks: int) -> None:
         job = lease.job
         try:
-            held = HeldJob(lease, time.monotonic(), self._keep, self._tally)
+            held = HeldJob(lease, time.monotonic(), self._keep, self._tender.tally)
         except (redis.ConnectionError, redis.TimeoutError):
             raise
         except Exception:
@@ -307,20 +214,20 @@ class Worker:
 
     def _give_up(self, held: HeldJob) -> None:
         with self._holding(held):
-            held.save()
+            held.hand_over()
             held.lease.release()
             self._forget(held)
 
     def _forget(self, held: HeldJob) -> None:
         self._held.pop(held.lease.job, None)
-        self._lags.pop(held.lease.job, None)
+        self._tender.clear_lag(held.lease.job)
 
     def _lose(self, held: HeldJob) -> None:
         log.warning("Lost the lease on %s/%s.", held.lease.job.namespace, held.lease.job.name)
         self._lost_leases += 1
         self._forget(held)
         # This worker or Redis was away for long, so agents may be waiting to retry.
-        self._settled_at = time.monotonic() + self._pace.settle
+        self._tender.await_agents()
 
     @contextmanager
     def _holding(self, held: HeldJob) -> Iterator[None]:

@@ -98,6 +98,23 @@ def test_a_job_that_ends_while_a_node_is_cut_off_is_looked_at_again_all_the_same
     assert not scene.held.awaits_backlog
 
 
+def test_a_backlog_is_looked_at_as_it_comes_although_the_other_ranks_have_ended(scene):
+    slow_spell(scene, cut_off=CULPRIT)
+    scene.job.ranks[0].exit(code=0)
+    scene.run(2, cut_off=CULPRIT)
+    scene.run(0.5)
+    assert scene.story() == [("Resolved", "Slowdown", "DataLoaderStall", 1)]
+
+
+def test_a_worker_that_stops_first_looks_at_what_has_come_of_a_backlog(scene):
+    slow_spell(scene, cut_off=CULPRIT)
+    for batch, made_at in scene.backlogs["node-1"][:-8]:
+        scene.deliver(batch, made_at)
+    assert scene.story() == [("Resolved", "Slowdown", "Unknown", None)]
+    scene.held.hand_over()
+    assert scene.story() == [("Resolved", "Slowdown", "DataLoaderStall", 1)]
+
+
 def test_a_job_whose_nodes_stop_a_moment_apart_waits_for_nothing(scene):
     scene.run(2, dead=CULPRIT)
     scene.held.finish(scene.job.now)

@@ -32,7 +32,7 @@ class Scene:
         self.held = HeldJob(Lease.take(client, JOB, 300), taken_at=0, tally=tally)
         self._client, self.keys = client, self.held.lease.keys
         self.redis_clock_error, self.agents_know_the_wait = 0.0, True
-        self.sent, self._backlogs = [], defaultdict(list)
+        self.sent, self.backlogs = [], defaultdict(list)
         self._numbers, self._last_ms = itertools.count(1), 0
         self.run(20, **first_seconds)
 
@@ -40,10 +40,10 @@ class Scene:
         for _ in range(round(seconds / WINDOW)):
             for batch, at in self.job.arrivals(WINDOW):
                 if batch.node not in dead:
-                    self._backlogs[batch.node].append((batch, at))
+                    self.backlogs[batch.node].append((batch, at))
             reachable = [node for node in NODES if node not in (*cut_off, *dead)]
             for node in reachable:
-                for batch, made_at in self._backlogs.pop(node):
+                for batch, made_at in self.backlogs.pop(node):
                     self.deliver(batch, made_at)
             if not reachable:
                 self.held.tick(self.job.now + self.redis_clock_error)
