@@ -56,6 +56,7 @@ class CatchUp:
         self._cursors: OrderedDict[int, bytes] = OrderedDict()
         self._numbers, self._bytes = itertools.count(), 0
         self._first, self._reached, self._strangers_until = inf, -inf, -inf
+        self._has_guessed_times = False
         self.newest = -inf
 
     def __len__(self) -> int:
@@ -82,6 +83,11 @@ class CatchUp:
         absent, self._absent = self._absent, []
         return absent
 
+    def began_too_late(self, batch: FeatureBatch, arrived_at: float) -> bool:
+        """The batch is older than the very first seemed to be, so those had lain in a socket."""
+        is_older = arrived_at - waited(batch) < self._first - LATE_SECONDS < inf
+        return is_older and not (self._knows_the_nodes or self._held)
+
     def recall(self, batch: FeatureBatch, arrived_at: float) -> None:
         """Of a batch that another worker has diagnosed."""
         self._reach(self._note(batch, arrived_at))
@@ -94,6 +100,7 @@ class CatchUp:
                 # Agents' waits double, so none is away for much longer than the outage has lasted.
                 until = arrived_at + min(waited(batch), _LONGEST_PATIENCE)
                 self._strangers_until = max(self._strangers_until, until)
+                self._has_guessed_times = self._first == inf
         elif due < self._reached - LATE_SECONDS and batch.node not in self._awaited:
             self._on_late(due, batch, arrived_at)
             # Its peers' steps of that time have been judged. Its faults and exits are still news.
@@ -121,6 +128,8 @@ class CatchUp:
         self._first, self._reached = min(self._first, due), max(self._reached, due)
 
     def release(self, now: float) -> list[Timed]:
+        if self._has_guessed_times and not self._awaits_strangers(self._held[0], now):
+            self._correct_times()
         released = []
         while self._held and not self._must_wait(self._held[0], now):
             due, number, batch, size, _ = heapq.heappop(self._held)
@@ -130,12 +139,28 @@ class CatchUp:
             released.append(Timed(due, batch))
         return released
 
-    def _must_wait(self, first: _Held, now: float) -> bool:
-        may_wait = (
-            now - first.arrived_at < _LONGEST_HOLD_SECONDS and self._bytes <= _MOST_HELD_BYTES
+    def _correct_times(self) -> None:
+        """A job that is first heard in a backlog shows its nodes' clocks only at the end of it."""
+        senders, self._has_guessed_times = self._senders, False
+        self._held = sorted(
+            each._replace(due=senders[each.batch.node].corrected(each.batch, each.due))
+            for each in self._held
         )
-        if may_wait and now < self._strangers_until:
+        for sender in senders.values():
+            sender.due = sender.corrected(sender.batch, sender.due)
+        self._slowest = sorted((senders[node].due, node) for node in self._awaited)
+        self.newest = max(each.due for each in self._held)
+
+    def _may_wait(self, first: _Held, now: float) -> bool:
+        return now - first.arrived_at < _LONGEST_HOLD_SECONDS and self._bytes <= _MOST_HELD_BYTES
+
+    def _awaits_strangers(self, first: _Held, now: float) -> bool:
+        return now < self._strangers_until and self._may_wait(first, now)
+
+    def _must_wait(self, first: _Held, now: float) -> bool:
+        if self._awaits_strangers(first, now):
             return True
+        may_wait = self._may_wait(first, now)
         while self._slowest and self._slowest[0][0] < first.due - _LEAD_SECONDS:
             due, node = self._slowest[0]
             if node in self._awaited and (sender := self._senders[node]).due == due:

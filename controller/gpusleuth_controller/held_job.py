@@ -15,7 +15,7 @@ from gpusleuth_controller.catch_up import LATE_SECONDS, CatchUp, Timed
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.excerpts import Excerpts, Keep
 from gpusleuth_controller.job_view import JobView
-from gpusleuth_controller.leases import Lease, Legacy
+from gpusleuth_controller.leases import START, Lease, Legacy
 from gpusleuth_controller.ledger import Account, Ledger
 from gpusleuth_controller.second_look import LONGEST_GAP_SECONDS, MOST_RANKS, Room, SecondLook
 from gpusleuth_controller.senders import waited
@@ -162,6 +162,12 @@ class HeldJob:
             self._set_clocks(entry.arrived_at)
         self._arrived_at = entry.arrived_at
         batch = FeatureBatch.FromString(entry.data)
+        is_blank = self._resumed_from == START and not self._diagnoser.findings
+        if is_blank and self._catch_up.began_too_late(batch, entry.arrived_at):
+            # Time cannot go back for a diagnosis, and this one has next to nothing to lose.
+            self._diagnoser = Diagnoser(self.lease.job)
+            self._set_clocks(0.0)
+            self._arrived_at = entry.arrived_at
         self._tally.batches += 1
         self.is_cut_off = self.is_cut_off and waited(batch) > LATE_SECONDS
         is_whole = self._vet(batch)

@@ -45,6 +45,12 @@ class Sender:
         self.batch, self.due, self.heard_at = batch, max(end + self._offset, self.due), arrived_at
         return self.due
 
+    def corrected(self, batch: FeatureBatch | None, due: float) -> float:
+        """The time of an earlier batch, by what is known of the node's clock by now."""
+        if batch is None or self.batch is None or batch.agent_run != self.batch.agent_run:
+            return due
+        return min(batch.end_ns / SECOND_NS + self._offset, due)
+
     @property
     def has_more_to_say(self) -> bool:
         """Not once its ranks have all ended."""

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from math import inf
 
 import pytest
 
@@ -19,6 +20,8 @@ NODES = {name: name for name in ("node-0", "node-1")}
 FAULTS = [
     "takeover",
     "outage",
+    "outage from the start",
+    "network outage from the start",
     "outage and takeover",
     "overload",
     "frozen replica",
@@ -26,6 +29,7 @@ FAULTS = [
     "agent cut off from the start",
     "agent killed",
 ]
+UNKNOWN_WAITS = {"overload": inf, "network outage from the start": 0}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -48,7 +52,8 @@ def test_no_finding_is_lost_wrong_or_duplicated(tmp_path, fault):
             start = script.batches[0][0] - 1 if "the start" in fault else start
             seconds = 11 if fault == "frozen replica" else dice.uniform(16, 40)
             takeover_at = start * ("takeover" in fault)
-            found = published(server.client, script, arrival_of, takeover_at, fault == "overload")
+            unknown_waits = UNKNOWN_WAITS.get(fault, 2)
+            found = published(server.client, script, arrival_of, takeover_at, unknown_waits)
             absences = [(start, start + seconds + 15)] * (fault == "agent killed")
             total += (outcomes := compare(script.expected, 0, found, absences, NODES))
             if any(outcomes[failure] for failure in FAILURES):

@@ -12,28 +12,30 @@ from gpusleuth_controller.worker import Pace
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.findings import Finding
 
+_TRANSIT_SECONDS = 0.7  # Of a backlog, behind the other batches that its agent has on their way.
 
-def entries(script, arrival_of, is_congested):
+
+def entries(script, arrival_of, unknown_waits):
     """`arrival_of(place, made_at)` is None for a batch that was never made.
 
-    An agent knows of the wait, but for the batches that were on their way when it began.
+    An agent knows of the wait, but for the first `unknown_waits` batches, which lay in a socket.
     """
     arrivals, late = [], Counter()
     for at, place, batch in script.timed():
         if (arrived_at := arrival_of(place, at)) is not None:
             late[place] = late[place] + 1 if arrived_at > at else 0
-            is_known = late[place] > 2 and not is_congested
-            batch.waited_ms = round((arrived_at - at) * 1000) * is_known
+            is_known = late[place] > unknown_waits
+            batch.waited_ms = round(max(arrived_at - at - _TRANSIT_SECONDS, 0) * 1000) * is_known
             arrivals.append((round(arrived_at * 1000), batch.SerializeToString()))
     arrivals.sort(key=lambda arrival: arrival[0])
     return [Entry(f"{ms}-{n}".encode(), data, ms) for n, (ms, data) in enumerate(arrivals)]
 
 
-def published(client, script, arrival_of, takeover_at=None, is_congested=False):
+def published(client, script, arrival_of, takeover_at=None, unknown_waits=2):
     """At `takeover_at`, the worker dies, and another has only what it had last saved."""
     client.flushall()
     lease = Lease.take(client, JobId.of(next(script.timed())[2]), 300)
-    held, stream = HeldJob(lease, taken_at=0), entries(script, arrival_of, is_congested)
+    held, stream = HeldJob(lease, taken_at=0), entries(script, arrival_of, unknown_waits)
     saved_at = 0
     for earlier, entry in itertools.pairwise([stream[0], *stream]):
         if takeover_at and entry.arrived_at > takeover_at:

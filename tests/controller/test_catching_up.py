@@ -75,6 +75,22 @@ def test_an_incident_behind_a_frozen_server_is_found_all_the_same(
     assert findings(cut_off) == findings(())
 
 
+@pytest.mark.parametrize(("transit", "in_a_socket"), [(0.4, 0), (3, 0), (0, 2), (1, 2)])
+def test_a_job_first_heard_in_a_backlog_is_diagnosed_at_its_true_times(
+    client, transit, in_a_socket
+):
+    scene = Scene(client, cut_off=NODES)
+    scene.run(20, cut_off=NODES)
+    start, scene.job.ranks[1].data, scene.transit = scene.job.now, 0.15, transit
+    scene.run(4, cut_off=NODES)
+    for backlog in scene.backlogs.values():
+        backlog[:in_a_socket] = [(batch, scene.job.now + 0.5) for batch, _ in backlog[:in_a_socket]]
+    scene.run(25)
+    scene.recover()
+    assert scene.story() == [("Resolved", "Slowdown", "DataLoaderStall", 1)]
+    assert seconds_of(scene.findings()[0].status.started_at) == pytest.approx(start, abs=0.35)
+
+
 def test_the_only_rank_in_sight_is_not_blamed_for_its_retransmits(scene):
     scene.run(30, dead=["node-1"])
     scene.job.ranks[0].signals, scene.job.transfer = {network.RETRANSMITS: 20}, 0.2
@@ -253,6 +269,14 @@ def test_a_jump_of_the_clock_that_stamps_the_batches_blames_nobody_and_blinds_no
     scene.recover()
     assert scene.story() == ONE_INCIDENT
     assert seconds_of(scene.findings()[0].status.started_at) == pytest.approx(start, abs=1)
+
+
+def test_a_cause_that_needs_the_past_is_named_just_after_a_nodes_clock_jumps_ahead(scene):
+    scene.job.set_clock("node-1", by=200)
+    scene.job.ranks[1].data = 0.15
+    scene.run(10)
+    scene.recover()
+    assert scene.story() == [("Resolved", "Slowdown", "DataLoaderStall", 1)]
 
 
 def test_an_incident_outlasts_a_forward_jump_of_that_clock(scene):

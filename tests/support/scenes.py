@@ -32,6 +32,7 @@ class Scene:
         self.held = HeldJob(Lease.take(client, JOB, 300), taken_at=0, tally=tally)
         self._client, self.keys = client, self.held.lease.keys
         self.redis_clock_error, self.agents_know_the_wait = 0.0, True
+        self.transit = 0.0  # Of a backlog, in sockets. Its agent cannot know that.
         self.sent, self.backlogs = [], defaultdict(list)
         self._numbers, self._last_ms = itertools.count(1), 0
         self.run(20, **first_seconds)
@@ -45,12 +46,13 @@ class Scene:
             for node in reachable:
                 for batch, made_at in self.backlogs.pop(node):
                     self.deliver(batch, made_at)
-            if not reachable:
+            if self.sent and not reachable:  # No worker holds a job before its first batch.
                 self.held.tick(self.job.now + self.redis_clock_error)
 
     def deliver(self, batch, made_at):
         now = self.job.now + 0.01
-        batch.waited_ms = round((now - made_at) * 1000) * self.agents_know_the_wait
+        waited = max(now - made_at - self.transit, 0)
+        batch.waited_ms = round(waited * 1000) * self.agents_know_the_wait
         # A stream's ids never go back, whatever Redis's clock does.
         stamp = round((now + self.redis_clock_error) * 1000)
         self._last_ms = max(self._last_ms, stamp)

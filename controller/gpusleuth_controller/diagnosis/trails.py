@@ -78,7 +78,8 @@ class Trail:
         start, end = window.start_ns / SECOND_NS + offset, window.end_ns / SECOND_NS + offset
         if frames := self.frames:
             if frames[-1].offset - offset > _CLOCK_STEP:
-                frames.clear()
+                # Only those that now lie ahead: the rest are the healthy past that causes need.
+                frames[:] = [frame for frame in frames if frame.end < start + _CLOCK_STEP]
             elif start - frames[-1].end > _LONGEST_GAP:
                 self.followed_since = math.inf
         if sums := sums_of(rank.steps[:], window.end_ns, offset):
