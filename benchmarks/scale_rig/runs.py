@@ -150,10 +150,14 @@ def _redis_bytes(redis):
 
 
 def _await_diagnosis(controllers, sent):
-    def is_done():
-        return sum(each.figures()[math.inf] for each in controllers) >= sent
+    """An overloaded controller may take minutes, so only a standstill is a failure."""
 
-    eventually(is_done, "every batch to be diagnosed", timeout=120, every=1)
+    def diagnosed():
+        return sum(each.figures()[math.inf] for each in controllers)
+
+    while (so_far := diagnosed()) < sent:
+        eventually(lambda n=so_far: diagnosed() > n, "a batch to be diagnosed", 120, every=1)
+        time.sleep(1)
 
 
 def _await_publishing(store, seen):

@@ -4,8 +4,8 @@ Everything that matters is in Redis, so a worker can be killed at any moment: th
 the last snapshot and reads the stream on from there. A finding leaves a worker only through a save,
 so the user never sees one that its successor does not know.
 
-Each job's work runs in a pool's thread, one piece at a time. Whatever still waits at the next turn
-gets another thread. So one job's model fit or backlog only shares the processor with the others:
+The jobs' work runs in a pool's thread, one piece at a time. If a piece takes long, the rest go on
+in another thread. So one job's model fit or backlog only shares the processor with the others:
 they do not wait for it to end, and no lease lapses.
 """
 
