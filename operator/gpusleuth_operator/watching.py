@@ -98,9 +98,18 @@ def watch(
         stop.wait(_RESTART_SECONDS)
 
 
+def _note_leftover(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """When both watches fail, kopf raises one error, and drops the other task and its session."""
+    if loop.is_closed():
+        log.debug("Left by a watch that had failed: %s", context["message"])
+    else:
+        loop.default_exception_handler(context)
+
+
 async def _run_kopf(
     registry: kopf.OperatorRegistry, beat: Callable[[], None], stop: threading.Event
 ) -> None:
+    asyncio.get_running_loop().set_exception_handler(_note_leftover)
     # Given `stop` itself, kopf would wait on it in a thread, and could not end before it is set.
     flag = asyncio.Event()
     operator = asyncio.create_task(
