@@ -1,6 +1,5 @@
 """The controller's parts, joined. Any number of controllers may share one Redis."""
 
-import gc
 import threading
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,15 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from gpusleuth_controller import heartbeat, ingest, metrics, orphans, pace_reports, progress
+from gpusleuth_controller import (
+    garbage,
+    heartbeat,
+    ingest,
+    metrics,
+    orphans,
+    pace_reports,
+    progress,
+)
 from gpusleuth_controller.connections import RedisAccess, connect, connect_when_up
 from gpusleuth_controller.identity import Reviewer, user_name
 from gpusleuth_controller.placements import Placements
@@ -21,8 +28,6 @@ from gpusleuth_core.kube.client import ANOMALIES, MONITORED_JOBS, Client
 from gpusleuth_core.kube.monitored_jobs import Mirror
 from gpusleuth_core.threads import Part, run_together
 from gpusleuth_core.vitals import Vitals
-
-_YOUNG_OBJECTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -84,12 +89,11 @@ def serve(
             partial(progress.keep_reporting, client, mirror, store, worker.held),
             partial(pace_reports.keep_reporting, client, mirror, worker.held),
             partial(orphans.keep_sweeping, client, store),
+            garbage.keep_collecting,
         ]
         if options.recordings_kept:
             parts.append(keeper.run)
         if options.namespace:
             parts.append(partial(heartbeat.keep_beating, client, store, options.namespace))
-        # What the imports made would be walked by every full collection, which stops all jobs.
-        gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
+        garbage.settle()
         run_together(stop, *parts)
