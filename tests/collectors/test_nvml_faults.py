@@ -179,15 +179,17 @@ class TestTheHelperProcess:
     def test_it_ignores_ctrl_c_and_dies_with_a_killed_agent_even_in_a_hung_call(self, node):
         node.gpus[0].hang("nvmlDeviceGetComputeRunningProcesses_v3")
         agent = f"""if True:
-            import pathlib, signal, sys
+            import os, pathlib, select, signal, sys
             from gpusleuth_agent.collectors.nvml.driver import Driver
-            signal.signal(signal.SIGINT, lambda *_: print("interrupted"))
+            signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
             driver = Driver(pathlib.Path({str(node.library)!r}))
             driver.open()
             while sum(bool(gpu.identity) for gpu in driver.gpus) < 2:
                 driver.wait_for_first_answers(0.1)
             print("started")
-            sys.stdin.read()
+            # A signal that comes just before a blocking read is not handled until that returns.
+            while not select.select([sys.stdin], [], [], 0.1)[0]:
+                pass
         """
         with child(sys.executable, "-c", agent) as process:
             assert process.hear() == "started"
