@@ -83,6 +83,8 @@ class HeldJob:
         self._has_recalled = snapshot is None
         self._excerpts, self._tally = Excerpts(keep), tally or Tally()
         self._set_clocks(time_of(self.cursor))
+        # In the middle of a backlog, diagnosis stands long before the time when that came.
+        self._clock = self._withheld_until = min(self._clock, self._diagnoser.fed_at)
         self._unsaved: dict[str, bytes] = {}
         self._sound_run = _CHECKED_ONE_IN  # Batches since a value was last skipped.
         self._has_failed = self._has_skipped = self._is_unheard = False
@@ -145,7 +147,8 @@ class HeldJob:
 
     def _recalled(self, entry: Entry) -> FeatureBatch:
         weed_ranks(batch := FeatureBatch.FromString(entry.data))
-        self._catch_up.recall(batch, entry.arrived_at)
+        # It was not due after its diagnosis, even if it says nothing of having waited.
+        self._catch_up.recall(batch, min(entry.arrived_at, self._clock + waited(batch)))
         return batch
 
     def feed(self, entries: Iterable[Entry]) -> None:
@@ -309,7 +312,8 @@ class HeldJob:
         snapshot = self._diagnoser.snapshot()
         # Time passes for a silent job too, or a full Redis would never get its room back.
         now, diagnoser = max(self._arrived_at, self._withheld_until), self._diagnoser
-        healthy_at = diagnoser.healthy_at(after=now - _LONGEST_RECALL_SECONDS)
+        # Where there is room, it does not: a backlog goes on from where diagnosis stands.
+        healthy_at = diagnoser.healthy_at(after=self._clock - _LONGEST_RECALL_SECONDS)
         legacy = Legacy(now - RECALLED_SECONDS, healthy_at, diagnoser.has_stopped)
         self.lease.save(snapshot, self._diagnosed_until, active, self._unsaved, self.ranks, legacy)
         self._unsaved = {}

@@ -37,6 +37,13 @@ def published(client, script, arrival_of, takeover_at=None, unknown_waits=2):
     lease = Lease.take(client, JobId.of(next(script.timed())[2]), 300)
     held, stream = HeldJob(lease, taken_at=0), entries(script, arrival_of, unknown_waits)
     saved_at = 0
+
+    def save_if_due(now):
+        nonlocal saved_at
+        if held.has_news or now - saved_at > Pace().save:
+            held.save()
+            saved_at = now
+
     for earlier, entry in itertools.pairwise([stream[0], *stream]):
         if takeover_at and entry.arrived_at > takeover_at:
             held, takeover_at = HeldJob(lease, taken_at=0), None
@@ -44,11 +51,10 @@ def published(client, script, arrival_of, takeover_at=None, unknown_waits=2):
             held.feed(Entry.of(*each) for each in unsaved)
         for second in range(1, int(entry.arrived_at - earlier.arrived_at) + 1):
             held.tick(earlier.arrived_at + second)
+            save_if_due(earlier.arrived_at + second)
         client.xadd(lease.keys.batches, {"batch": entry.data}, entry.id)
         held.feed([entry])
-        if held.has_news or entry.arrived_at - saved_at > Pace().save:
-            held.save()
-            saved_at = entry.arrived_at
+        save_if_due(entry.arrived_at)
     held.finish(stream[-1].arrived_at)
     held.save()
     return [Finding.of(msgspec.json.decode(data)).status for data in lease.unpublished().values()]

@@ -50,7 +50,7 @@ class _State(msgspec.Struct):
     kernels: KernelWatch
     muting: Muting = msgspec.field(default_factory=Muting)
     timelines: Timelines = msgspec.field(default_factory=Timelines)
-    aliases: dict[str, str] = {}  # The names by which users already know some active findings.
+    aliases: dict[str, str] = {}  # The names by which users know some findings, by their own.
 
 
 def _present(findings: Iterable[Finding | None]) -> list[Finding]:
@@ -98,12 +98,21 @@ class Diagnoser:
             return False
         return cohort.heard_at - moved_at > max(_SHORTEST_STOP, 1.5 * (cohort.period or 0))
 
+    @property
+    def fed_at(self) -> float:
+        """When it was last given a batch, or infinity."""
+        return max((agent.heard_at for agent in self._state.clocks.agents.values()), default=inf)
+
     def healthy_at(self, after: float) -> float:
         """When the signals begin with which a new slowdown would be compared, if after that."""
         starts = []
-        for cohort in (c for c in self._state.cohorts.values() if c.is_ready and not c.incident):
-            usual = max((d.usual for d in cohort.detectors.values()), key=lambda each: each.end)
-            starts.append(usual.end - max(_SHORTEST_BASELINE, 1.5 * usual.pace))
+        for cohort in (c for c in self._state.cohorts.values() if not c.incident):
+            detectors = cohort.detectors.values()
+            if cohort.is_ready:
+                usual = max((d.usual for d in detectors), key=lambda each: each.end)
+                starts.append(usual.end - max(_SHORTEST_BASELINE, 1.5 * usual.pace))
+            else:  # Its first baseline will be made of all that it has.
+                starts += [first.start for d in detectors for first in (d.learned or d.recent)[:1]]
         return min((start for start in starts if start > after), default=inf)
 
     def tune(self, sensitivity: str = "normal", muted: Collection[Cause] = ()) -> None:
@@ -126,9 +135,13 @@ class Diagnoser:
         return list(map(self._as_known, self._state.timelines.attach(shown, self.ranks, now)))
 
     def publish_as(self, names: Mapping[str, str]) -> None:
-        """Renames active findings."""
-        active = {finding.name for finding in self._active()}
-        self._state.aliases.update((own, name) for own, name in names.items() if own in active)
+        """Swaps each pair of names: a later finding may start in the second that gave the other."""
+        aliases = self._state.aliases
+        active = {aliases.get(each.name, each.name): each.name for each in self._active()}
+        for name, known in names.items():
+            aliases.setdefault(known, name)
+            if name in active:
+                aliases[active[name]] = known
 
     def _as_known(self, finding: Finding) -> Finding:
         if (name := self._state.aliases.get(finding.name)) is None:

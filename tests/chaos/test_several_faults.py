@@ -1,0 +1,83 @@
+"""Real runs through outages and a takeover together, on a virtual clock."""
+
+# ruff: noqa: F811
+
+import random
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+from chaos.scripts import FAILURES, compare, describe, script_of
+from chaos.virtual import published
+from support.paths import ROOT
+from support.scenes import NODES, client  # noqa: F401
+
+LAB = ROOT / "tests/recordings/lab"
+BOTH = (0, 1)
+TRIALS = 120
+
+
+class Outage(NamedTuple):
+    """In seconds since the job's start."""
+
+    start: float
+    ends: dict[int, float]  # For each place that is cut off.
+
+
+def outcomes_of(client, recording, outages, takeover):
+    def arrival_of(place, at):
+        ends = (o.ends[place] for o in outages if o.start < at - zero < o.ends.get(place, 0))
+        return next((zero + end for end in ends), at)
+
+    script = script_of(recording)
+    zero = script.batches[0][0]
+    found = published(client, script, arrival_of, takeover and zero + takeover)
+    outcomes = +compare(script.expected, 0, found, (), {node: node for node in NODES})
+    if not outcomes.keys().isdisjoint(FAILURES):
+        print(f"{recording.name}, {outages}, taken over at {takeover}:")
+        print(*describe(script.expected, 0, found), sep="\n")
+    return outcomes
+
+
+@pytest.mark.parametrize(
+    ("outages", "takeover"),
+    [
+        pytest.param(
+            [Outage(7, {0: 17.5, 1: 18}), Outage(34.5, {0: 48, 1: 47.5})],
+            36,
+            id="cut off before its model is ready",
+        ),
+        pytest.param([Outage(1, {0: 58, 1: 59})], 68, id="taken over in the middle of a backlog"),
+        pytest.param([Outage(6, {1: 26})], None, id="a corrected finding's name falls due again"),
+    ],
+)
+def test_every_finding_is_right(client, outages, takeover):
+    outcomes = outcomes_of(client, LAB / "sharded.rec", outages, takeover)
+    assert outcomes == {"expected": 11, "right": 11}
+
+
+def draw_outages(dice, seconds):
+    start = dice.uniform(0, dice.choice([12, 60]))
+    for _ in range(dice.randint(1, 3)):
+        end = start + dice.uniform(*dice.choice([(5, 20), (20, 100)]))
+        if end > seconds - 10:
+            return
+        places = dice.choice([BOTH, BOTH, (0,), (1,)])
+        yield Outage(start, {place: end + dice.uniform(0, 4) for place in places})
+        start = end + dice.uniform(9, 29)
+
+
+@pytest.mark.long
+def test_no_finding_is_lost_wrong_or_duplicated(client):
+    total, recordings = Counter(), sorted(LAB.glob("*.rec"))
+    for trial in range(TRIALS):
+        recording, dice = recordings[trial % len(recordings)], random.Random(trial)
+        if outages := list(draw_outages(dice, script_of(recording).seconds)):
+            outage = dice.choice(outages)
+            # A second look is in memory, so it is given the time to end.
+            moments = [max(outage.ends.values()) + dice.uniform(2, 25)]
+            moments += [outage.start + dice.random()] * (len(outage.ends) == len(BOTH))
+            total += outcomes_of(client, recording, outages, dice.choice(moments))
+    print(dict(total))
+    assert total["right"] and total.keys().isdisjoint(FAILURES)
