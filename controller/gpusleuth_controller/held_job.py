@@ -27,8 +27,9 @@ from gpusleuth_core.vetting import weed, weed_ranks
 
 log = logging.getLogger(__name__)
 
-# When no agent of a job is heard, they may all be cut off and buffering. So diagnosis's clock stops
-# after a few seconds, and the silence counts only if no backlog comes to fill it.
+# When no agent of a job is heard, they may all be cut off and buffering. So diagnosis's clock
+# stops, and the silence counts only if no backlog comes to fill it. If its ranks have ended, the
+# clock runs on for a few seconds, in which that end is judged.
 _TICKED_SECONDS = 5.0
 PATIENCE_SECONDS = 300.0
 _UNCOVERED_SECONDS = 10.0
@@ -246,7 +247,8 @@ class HeldJob:
             self._shelved = None
         elif silence >= PATIENCE_SECONDS and self.has_more_to_come:
             self._shelve(now)
-        if not _TICKED_SECONDS < silence < PATIENCE_SECONDS:
+        is_just_over = silence <= _TICKED_SECONDS and not self.has_more_to_come
+        if is_just_over or silence >= PATIENCE_SECONDS:
             self._pass_withheld_time(now)
             self._tick_at(now)
 

@@ -22,7 +22,7 @@ from gpusleuth_controller.catch_up import LATE_SECONDS
 from gpusleuth_controller.corrections import corrections
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.batches import SECOND_NS, FeatureBatch
-from gpusleuth_core.findings import Finding
+from gpusleuth_core.findings import Finding, seconds_of
 
 MOST_RANKS = 512  # Copying a larger job's diagnosis would hold it up.
 ROOM_BYTES = 128 << 20
@@ -31,6 +31,7 @@ _STRAGGLER_SECONDS = 16.0  # For another agent to give up on its connection, and
 _SILENCE_SECONDS = 5.0
 _ROLL_CALL_SECONDS = 1.0
 _BURST_SECONDS = 0.9  # In which the rest of what lay in a socket comes.
+_LEAD_SECONDS = 5.0  # By which a finding may open sooner without a node than with it.
 
 _Agent = tuple[str, str]  # Its node and run.
 
@@ -57,6 +58,12 @@ class _Gap:
             for (agent, _), (end, packed) in self.batches.items()
         )
         return sorted(timed, key=itemgetter(0))
+
+    def would_withdraw_too_soon(self, now: float) -> bool:
+        """A finding that has only just opened could be withdrawn, and then be found again."""
+        recent = max(self.since, now - _LEAD_SECONDS)
+        opened = (finding.status.detected_at for finding in self.told.values())
+        return self.backlog_at < inf and any(at and seconds_of(at) > recent for at in opened)
 
 
 class Room:
@@ -140,7 +147,7 @@ class SecondLook:
         lacks_strangers = gap.lacks_strangers and self._lacks_ranks
         is_whole = not lacks_strangers and now - gap.joined_at > _BURST_SECONDS
         return (
-            (is_whole and all(map(is_back, gap.absent)))
+            (is_whole and all(map(is_back, gap.absent)) and not gap.would_withdraw_too_soon(now))
             or now - gap.backlog_at > _STRAGGLER_SECONDS
             or now - gap.since > LONGEST_GAP_SECONDS
             or self._room.must_leave(gap)

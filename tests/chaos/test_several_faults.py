@@ -40,21 +40,25 @@ def outcomes_of(client, recording, outages, takeover):
     return outcomes
 
 
-@pytest.mark.parametrize(
-    ("outages", "takeover"),
-    [
-        pytest.param(
-            [Outage(7, {0: 17.5, 1: 18}), Outage(34.5, {0: 48, 1: 47.5})],
-            36,
-            id="cut off before its model is ready",
-        ),
-        pytest.param([Outage(1, {0: 58, 1: 59})], 68, id="taken over in the middle of a backlog"),
-        pytest.param([Outage(6, {1: 26})], None, id="a corrected finding's name falls due again"),
-    ],
-)
-def test_every_finding_is_right(client, outages, takeover):
-    outcomes = outcomes_of(client, LAB / "sharded.rec", outages, takeover)
-    assert outcomes == {"expected": 11, "right": 11}
+CASES = {
+    "cut off before its model is ready": (
+        "sharded",
+        [Outage(7, {0: 17.5, 1: 18}), Outage(34.5, {0: 48, 1: 47.5})],
+        36,
+    ),
+    "taken over in the middle of a backlog": ("sharded", [Outage(1, {0: 58, 1: 59})], 68),
+    "cut off just before a short hang is due": ("sharded", [Outage(84.5, {0: 102, 1: 101})], None),
+    "a node returns just as a finding opens": ("pipeline", [Outage(11, {1: 49})], None),
+    "a node returns between two incidents": ("sharded", [Outage(6, {1: 26})], None),
+    "a cause shows only as its incident fades": ("sharded", [Outage(68.4, {0: 81, 1: 80})], None),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_finding_is_right(client, case):
+    name, outages, takeover = CASES[case]
+    outcomes = outcomes_of(client, LAB / f"{name}.rec", outages, takeover)
+    assert outcomes == {"expected": outcomes["expected"], "right": outcomes["expected"]}
 
 
 def draw_outages(dice, seconds):

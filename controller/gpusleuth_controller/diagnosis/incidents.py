@@ -81,8 +81,9 @@ class Incident(msgspec.Struct):
         if self.rival != (status.cause, status.culprit):
             self.rival, self.rival_since = (status.cause, status.culprit), slowdown.end
             return False
-        if self.finding.status.cause is Cause.UNKNOWN and status.cause is not Cause.UNKNOWN:
-            return not self._is_letting_up(slowdown)
+        is_first = self.finding.status.cause is Cause.UNKNOWN and status.cause is not Cause.UNKNOWN
+        if is_first and not self._is_letting_up(slowdown):
+            return True
         patience = _REFRESH_SECONDS if status.cause is Cause.UNKNOWN else _REVISION_SECONDS
         is_outdated = slowdown.end - self.confirmed_at >= max(patience, 2 * slowdown.pace)
         return is_outdated and slowdown.end - self.rival_since >= patience / 2
