@@ -40,6 +40,7 @@ _CHECKED_ONE_IN = 101  # A prime, so that all of a job's nodes get their turn.
 # of the stream is left for a successor: enough to reach back past an incident that is just opening.
 RECALLED_SECONDS = 8.0
 _LONGEST_RECALL_SECONDS = 60.0
+_ROLL_CALL_SECONDS = _TICKED_SECONDS + 1  # They hold a batch of each node, even after a silence.
 
 
 @dataclass
@@ -148,8 +149,9 @@ class HeldJob:
 
     def _recalled(self, entry: Entry) -> FeatureBatch:
         weed_ranks(batch := FeatureBatch.FromString(entry.data))
-        # It was not due after its diagnosis, even if it says nothing of having waited.
-        self._catch_up.recall(batch, min(entry.arrived_at, self._clock + waited(batch)))
+        # It may have lain in a socket, which only the snapshot's clocks can still show.
+        unhindered = self._diagnoser.end_of(batch) + waited(batch)
+        self._catch_up.recall(batch, min(entry.arrived_at, unhindered))
         return batch
 
     def feed(self, entries: Iterable[Entry]) -> None:
@@ -316,7 +318,8 @@ class HeldJob:
         now, diagnoser = max(self._arrived_at, self._withheld_until), self._diagnoser
         # Where there is room, it does not: a backlog goes on from where diagnosis stands.
         healthy_at = diagnoser.healthy_at(after=self._clock - _LONGEST_RECALL_SECONDS)
-        legacy = Legacy(now - RECALLED_SECONDS, healthy_at, diagnoser.has_stopped)
+        needed_from = min(healthy_at, self._clock - _ROLL_CALL_SECONDS)
+        legacy = Legacy(now - RECALLED_SECONDS, needed_from, diagnoser.has_stopped)
         self.lease.save(snapshot, self._diagnosed_until, active, self._unsaved, self.ranks, legacy)
         self._unsaved = {}
         self.account.saved()

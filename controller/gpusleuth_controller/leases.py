@@ -50,6 +50,7 @@ if trouble ~= '' and trouble ~= before and has_room(2000) then
   local recent = string.format('%d', math.max(string.match(ARGV[3], '^%d+') - 90000, 0))
   if before == '' then redis.call('XTRIM', past, 'MINID', recent) end
   local last = redis.call('XREVRANGE', past, '+', '-', 'COUNT', 1)[1]
+  if not last then redis.call('DEL', past) end -- An emptied stream still refuses its old ids.
   for _, entry in ipairs(redis.call('XRANGE', batches, last and '(' .. last[1] or '-', '+')) do
     redis.call('XADD', past, 'MAXLEN', 2000, entry[1], unpack(entry[2]))
   end

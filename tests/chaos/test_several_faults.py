@@ -15,7 +15,7 @@ from support.scenes import NODES, client  # noqa: F401
 
 LAB = ROOT / "tests/recordings/lab"
 BOTH = (0, 1)
-TRIALS = 120
+TRIALS = 240
 
 
 class Outage(NamedTuple):
@@ -47,6 +47,12 @@ CASES = {
         36,
     ),
     "taken over in the middle of a backlog": ("sharded", [Outage(1, {0: 58, 1: 59})], 68),
+    "cut off in its first second": ("transformer", [Outage(0.4, {0: 15.6, 1: 16.3})], 25.5),
+    "taken over while a first backlog waits": (
+        "transformer",
+        [Outage(0.9, {0: 22.5, 1: 19.3}), Outage(32.8, {0: 48, 1: 48.5})],
+        32.9,
+    ),
     "cut off just before a short hang is due": ("sharded", [Outage(84.5, {0: 102, 1: 101})], None),
     "a node returns just as a finding opens": ("pipeline", [Outage(11, {1: 49})], None),
     "a node returns between two incidents": ("sharded", [Outage(6, {1: 26})], None),

@@ -220,6 +220,18 @@ def test_a_job_that_often_pauses_keeps_only_its_latest_pauses(scene, client):
     assert 60 < scene.job.now - time_of(oldest) < 110
 
 
+def test_a_past_that_was_copied_before_a_long_outage_is_copied_anew_after_it(scene):
+    for scene.job.is_stalled, seconds in ((True, 3), (False, 2)):
+        scene.run(seconds)
+        scene.held.save()
+    scene.run(4, cut_off=NODES)
+    scene.job.ranks[1].data = 0.25
+    scene.run(100, cut_off=NODES)
+    scene.held.save()
+    scene.run(2)
+    assert scene.story() == [("Active", "Slowdown", "DataLoaderStall", 1)]
+
+
 def test_a_silent_job_gives_a_full_redis_back_what_was_kept_for_a_successor(scene, client):
     scene.held.save()
     assert client.xlen(scene.keys.batches) > 30

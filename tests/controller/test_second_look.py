@@ -5,12 +5,14 @@
 import pytest
 
 from gpusleuth_controller.corrections import corrections
+from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.held_job import PATIENCE_SECONDS, HeldJob, Tally
 from gpusleuth_controller.second_look import Room
 from gpusleuth_core.findings import Cause, Culprit, Phase, Symptom, timestamp
 from gpusleuth_core.signals import scheduler
 from support.scenes import NODES, ONE_INCIDENT, Scene, client, scene  # noqa: F401
 from support.services import full_finding
+from support.simulated_job import JOB, SimulatedJob
 
 CULPRIT = ["node-1"]
 HUNG = [("Active", "Hang", "RankStalled", 1)]
@@ -228,3 +230,18 @@ def test_only_findings_of_one_sort_and_time_are_merged_and_the_rest_are_withdraw
         ("unfounded", "Resolved"),
     ]
     assert "do not bear this out" in news[-1].status.summary
+
+
+def test_a_renamed_finding_is_not_overwritten_by_one_that_is_born_with_that_name():
+    def names(renamed_to=None):
+        job, diagnoser, last_names = SimulatedJob(), Diagnoser(JOB), {}
+        for rank, neighbour in ((1, 0), (1, 0.5), (1, 0), (0, 0.5)):
+            job.ranks[rank].neighbour = neighbour
+            for batch, at in job.arrivals(15):
+                last_names |= {f.status.culprit.rank: f.name for f in diagnoser.feed(batch, at)}
+            if renamed_to and rank == 1 and neighbour:
+                diagnoser.publish_as({last_names[1]: renamed_to})
+        return last_names
+
+    own = names()
+    assert names(renamed_to=own[0]) == {1: own[0], 0: own[1]}

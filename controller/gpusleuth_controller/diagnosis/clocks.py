@@ -6,6 +6,7 @@ late by the same amount from then on, which no backlog does.
 """
 
 from collections.abc import Iterable, Iterator
+from math import inf
 
 import msgspec
 
@@ -48,6 +49,11 @@ class Clocks(msgspec.Struct):
             clock.lateness, clock.late_since = offset - clock.offset, now
         self.have_parted = clock.lateness > _JUMP and now - clock.late_since > _STEADY_SECONDS
         return clock.offset
+
+    def end_of(self, batch: FeatureBatch) -> float:
+        """On the receiver's clock. Infinity if its agent is unknown."""
+        clock = self.agents.get(_agent_of(batch))
+        return batch.end_ns / SECOND_NS + clock.offset if clock else inf
 
     def has_restarted(self, batch: FeatureBatch) -> bool:
         is_new = _agent_of(batch) not in self.agents

@@ -103,6 +103,9 @@ class Diagnoser:
         """When it was last given a batch, or infinity."""
         return max((agent.heard_at for agent in self._state.clocks.agents.values()), default=inf)
 
+    def end_of(self, batch: FeatureBatch) -> float:
+        return self._state.clocks.end_of(batch)
+
     def healthy_at(self, after: float) -> float:
         """When the signals begin with which a new slowdown would be compared, if after that."""
         starts = []
