@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from math import inf
 from typing import NamedTuple
 
@@ -84,9 +85,9 @@ class HeldJob:
         self._diagnosed_until = self._resumed_from = self.cursor
         self._has_recalled = snapshot is None
         self._excerpts, self._tally = Excerpts(keep), tally or Tally()
-        self._set_clocks(time_of(self.cursor))
+        self._set_clocks(arrived_at := time_of(self.cursor))
         # In the middle of a backlog, diagnosis stands long before the time when that came.
-        self._clock = self._withheld_until = min(self._clock, self._diagnoser.fed_at)
+        self._clock = self._withheld_until = min(arrived_at, self._diagnoser.fed_at)
         self._unsaved: dict[str, bytes] = {}
         self._sound_run = _CHECKED_ONE_IN  # Batches since a value was last skipped.
         self._has_failed = self._has_skipped = self._is_unheard = False
@@ -144,8 +145,15 @@ class HeldJob:
     def _recall(self) -> None:
         """Not when the job is taken, which is in the thread that renews the leases."""
         if not self._has_recalled:
-            entries, self._has_recalled = list(self.lease.diagnosed(self.cursor)), True
+            earlier, later = (
+                list(self.lease.diagnosed(self.cursor)),
+                self.lease.read_past(self.cursor),
+            )
+            entries, self._has_recalled = chain(earlier, filter(self._was_diagnosed, later)), True
             self._attempt(partial(self._diagnoser.recall, map(self._recalled, entries)))
+
+    def _was_diagnosed(self, entry: Entry) -> bool:
+        return self._diagnoser.has_had(FeatureBatch.FromString(entry.data))
 
     def _recalled(self, entry: Entry) -> FeatureBatch:
         weed_ranks(batch := FeatureBatch.FromString(entry.data))
@@ -319,7 +327,7 @@ class HeldJob:
         # Where there is room, it does not: a backlog goes on from where diagnosis stands.
         healthy_at = diagnoser.healthy_at(after=self._clock - _LONGEST_RECALL_SECONDS)
         needed_from = min(healthy_at, self._clock - _ROLL_CALL_SECONDS)
-        legacy = Legacy(now - RECALLED_SECONDS, needed_from, diagnoser.has_stopped)
+        legacy = Legacy(now - RECALLED_SECONDS, needed_from, diagnoser.has_stopped, self.cursor)
         self.lease.save(snapshot, self._diagnosed_until, active, self._unsaved, self.ranks, legacy)
         self._unsaved = {}
         self.account.saved()

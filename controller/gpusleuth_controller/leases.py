@@ -58,8 +58,8 @@ end
 if trouble .. before ~= '' then redis.call('EXPIRE', past, trouble == '' and 60 or ARGV[2]) end
 redis.call('XTRIM', batches, 'MINID', healthy ~= oldest and has_room(1500) and healthy or oldest)
 redis.call('HSET', state, 'cursor', ARGV[3], 'snapshot', ARGV[4], 'active', ARGV[5])
-redis.call('HSET', state, 'ranks', ARGV[6], 'trouble', trouble)
-for i = 10, #ARGV, 2 do redis.call('HSET', outbox, ARGV[i], ARGV[i + 1]) end
+redis.call('HSET', state, 'ranks', ARGV[6], 'trouble', trouble, 'read', ARGV[10])
+for i = 11, #ARGV, 2 do redis.call('HSET', outbox, ARGV[i], ARGV[i + 1]) end
 redis.call('EXPIRE', state, ARGV[2])
 redis.call('EXPIRE', outbox, ARGV[2])
 return 1
@@ -90,6 +90,7 @@ class Legacy(NamedTuple):
     kept_from: float = inf
     healthy_at: float = inf  # If that is earlier, they are kept from then where there is room.
     has_stopped: bool = False
+    read_until: bytes = b""  # Behind a batch that is held back, others may be diagnosed already.
 
 
 NO_LEGACY = Legacy()
@@ -138,6 +139,14 @@ class Lease:
                 yield from (Entry.of(*entry) for entry in entries)
                 start = b"(" + entries[-1][0]
 
+    def read_past(self, cursor: bytes) -> list[Entry]:
+        """The batches after the cursor that had been read. The snapshot may cover any of them."""
+        if not (until := self._redis.hget(self.keys.state, "read")):
+            return []
+        return [
+            Entry.of(*each) for each in self._redis.xrange(self.keys.batches, b"(" + cursor, until)
+        ]
+
     def save(
         self,
         snapshot: bytes,
@@ -155,7 +164,8 @@ class Lease:
             for at in (legacy.kept_from, min(legacy.kept_from, legacy.healthy_at))
         ]
         trouble = names * (names != b"[]") + b"stopped" * legacy.has_stopped
-        self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *kept, trouble, *pairs)
+        left = *kept, trouble, legacy.read_until
+        self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *left, *pairs)
 
     def unpublished(self) -> dict[str, bytes]:
         flat = self._run(_UNPUBLISHED)

@@ -53,6 +53,11 @@ CASES = {
         [Outage(0.9, {0: 22.5, 1: 19.3}), Outage(32.8, {0: 48, 1: 48.5})],
         32.9,
     ),
+    "saved while one node's backlog overtakes another's": (
+        "transformer",
+        [Outage(10.346, {0: 20.986, 1: 23.82}), Outage(48.128, {0: 73.653, 1: 76.152})],
+        80.103,
+    ),
     "cut off just before a short hang is due": ("sharded", [Outage(84.5, {0: 102, 1: 101})], None),
     "a node returns just as a finding opens": ("pipeline", [Outage(11, {1: 49})], None),
     "a node returns between two incidents": ("sharded", [Outage(6, {1: 26})], None),

@@ -55,6 +55,10 @@ class Clocks(msgspec.Struct):
         clock = self.agents.get(_agent_of(batch))
         return batch.end_ns / SECOND_NS + clock.offset if clock else inf
 
+    def has_had(self, batch: FeatureBatch) -> bool:
+        clock = self.agents.get(_agent_of(batch))
+        return clock is not None and batch.sequence <= clock.sequence
+
     def has_restarted(self, batch: FeatureBatch) -> bool:
         is_new = _agent_of(batch) not in self.agents
         return is_new and any(key.startswith(f"{batch.node}/") for key in self.agents)

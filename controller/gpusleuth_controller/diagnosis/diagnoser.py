@@ -103,6 +103,9 @@ class Diagnoser:
         """When it was last given a batch, or infinity."""
         return max((agent.heard_at for agent in self._state.clocks.agents.values()), default=inf)
 
+    def has_had(self, batch: FeatureBatch) -> bool:
+        return self._state.clocks.has_had(batch)
+
     def end_of(self, batch: FeatureBatch) -> float:
         return self._state.clocks.end_of(batch)
 
