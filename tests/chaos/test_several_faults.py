@@ -84,6 +84,7 @@ def draw_outages(dice, seconds):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1200)
 def test_no_finding_is_lost_wrong_or_duplicated(client):
     total, recordings = Counter(), sorted(LAB.glob("*.rec"))
     for trial in range(TRIALS):
