@@ -1,5 +1,6 @@
 """Makes Python's garbage collections few and short, but not so few that ended jobs pile up."""
 
+import ctypes
 import gc
 import threading
 
@@ -20,3 +21,10 @@ def keep_collecting(stop: threading.Event, seconds: float = _FULL_COLLECTION_SEC
     """
     while not stop.wait(seconds):
         gc.collect()
+        return_free_pages()
+
+
+def return_free_pages() -> None:
+    """glibc keeps free pages that lie between used ones, so memory would stay at its peak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

@@ -1,6 +1,8 @@
 """What an ended job leaves in a controller's memory."""
 
+import ctypes
 import gc
+import mmap
 from functools import partial
 
 from gpusleuth_controller import garbage
@@ -30,3 +32,19 @@ def test_an_ended_jobs_ranks_are_freed_although_nothing_else_prompts_a_collectio
             eventually(lambda: trails() <= before, "the ranks to be freed", every=0.2)
     finally:
         gc.enable()
+
+
+def is_resident(address):
+    page, state = ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_ubyte()
+    failed = ctypes.CDLL(None).mincore(page, ctypes.c_size_t(1), ctypes.byref(state))
+    return not failed and bool(state.value & 1)
+
+
+def test_free_pages_between_used_ones_go_back_to_the_kernel():
+    size = 16 * mmap.PAGESIZE
+    blocks = [ctypes.create_string_buffer(b"x" * size) for _ in range(400)]
+    holes = [ctypes.addressof(block) + size // 2 for block in blocks[::2]]
+    del blocks[::2]
+    assert sum(map(is_resident, holes)) > len(holes) * 0.9
+    with running(partial(garbage.keep_collecting, seconds=0.1)):
+        eventually(lambda: sum(map(is_resident, holes)) < len(holes) * 0.1, "the pages to go")
