@@ -1,8 +1,9 @@
 """Makes Python's garbage collections few and short, but not so few that ended jobs pile up."""
 
-import ctypes
 import gc
 import threading
+
+from gpusleuth_core.heap import give_back
 
 _YOUNG_OBJECTS = 50_000
 _FULL_COLLECTION_SECONDS = 60.0
@@ -21,10 +22,4 @@ def keep_collecting(stop: threading.Event, seconds: float = _FULL_COLLECTION_SEC
     """
     while not stop.wait(seconds):
         gc.collect()
-        return_free_pages()
-
-
-def return_free_pages() -> None:
-    """glibc keeps free pages that lie between used ones, so memory would stay at its peak."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
+        give_back()

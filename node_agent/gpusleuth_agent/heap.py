@@ -5,6 +5,10 @@ Only glibc has these calls, and with another C library they do nothing.
 
 import ctypes
 
+from gpusleuth_core.heap import give_back
+
+__all__ = ["give_back", "limit_slack"]
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _LARGE = 1 << 20
 
@@ -14,8 +18,3 @@ def limit_slack() -> None:
     if option := getattr(ctypes.CDLL(None), "mallopt", None):
         option(_TRIM_THRESHOLD, _LARGE)
         option(_MMAP_THRESHOLD, _LARGE)
-
-
-def give_back() -> None:
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
