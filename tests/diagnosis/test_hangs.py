@@ -131,6 +131,54 @@ def test_a_gpu_that_fails_as_the_job_stops_is_one_finding(learned, fault_first, 
     assert {f.status.cause for f in findings + job.feed(diagnoser, 30)} == causes
 
 
+def fail_gpus(job, *addresses, xid=79):
+    for pci in addresses:
+        job.ranks[2].event(kernel_log.XID, pci, shared=True, xid=xid, pci=pci)
+
+
+def stop_behind_rank_2(job, sequence=100):
+    job.is_stalled = True
+    for rank in (*job.ranks[:2], job.ranks[3]):
+        rank.call("all_reduce", sequence, bytes=4096)
+
+
+def lost_seconds(diagnoser):
+    return sum(finding.status.impact.gpu_seconds_lost or 0 for finding in diagnoser.findings)
+
+
+@pytest.mark.parametrize("gpus", [["0000:9b:00"], ["0000:9b:00", "0000:9c:00"]])
+def test_failed_gpus_that_stop_the_job_count_its_lost_time_once(learned, gpus):
+    job, diagnoser = learned(seconds=12)
+    fail_gpus(job, *gpus, xid=48)
+    job.feed(diagnoser, 0.5)
+    stop_behind_rank_2(job)
+    assert len(job.feed(diagnoser, 55)) == 5
+    assert len(diagnoser.findings) == len(gpus)
+    assert 4 * 45 <= (lost := lost_seconds(diagnoser)) <= 4 * 56
+    fail_gpus(job, gpus[0], xid=79)
+    [graver] = job.feed(diagnoser, 0.5)
+    assert graver.status.impact.gpu_seconds_lost == lost
+
+
+def test_a_failed_gpu_that_stops_nothing_costs_nothing(learned):
+    job, diagnoser = learned(seconds=12)
+    fail_gpus(job, "0000:9b:00")
+    [finding] = job.feed(diagnoser, 40)
+    assert finding.status.impact.gpu_seconds_lost is None
+
+
+def test_a_stop_for_a_failed_gpu_does_not_delay_the_next_hang(learned):
+    job, diagnoser = learned(seconds=12)
+    fail_gpus(job, "0000:9b:00")
+    job.feed(diagnoser, 0.5)
+    stop_behind_rank_2(job)
+    job.feed(diagnoser, 120)
+    job.is_stalled = False
+    job.feed(diagnoser, 20)
+    stop_behind_rank_2(job, sequence=200)
+    assert Cause.RANK_STALLED in {finding.status.cause for finding in job.feed(diagnoser, 15)}
+
+
 def test_a_silent_agent_is_no_hang(stalled):
     job, diagnoser = stalled()
     job.silent_nodes = {"node-1"}

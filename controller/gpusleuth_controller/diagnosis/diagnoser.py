@@ -20,7 +20,7 @@ from gpusleuth_controller.diagnosis.paces import RankPace, paces_later, paces_of
 from gpusleuth_controller.diagnosis.roster import TOGETHER, Roster, cohort_key
 from gpusleuth_controller.diagnosis.samples import Sampler
 from gpusleuth_controller.diagnosis.timelines import Timelines
-from gpusleuth_controller.diagnosis.trails import Trail
+from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
 from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Muting
 from gpusleuth_core.batches import SECOND_NS, FeatureBatch, JobId
 from gpusleuth_core.findings import Cause, Finding, Phase
@@ -261,7 +261,8 @@ class Diagnoser:
         is_step = any(trail.frames[-1].sums for trail in together)
         cohort.heard_at = now
         since = max(trail.followed_since if trail.has_stepped else 0 for trail in together)
-        since = since or now  # A start-up is no pause in the job's rhythm.
+        if not since or self._stopping_fault():
+            since = now  # Neither a start-up nor a failed GPU is a pause in the job's rhythm.
         if resolved := self._state.hang.saw_movement(at, since, is_step=is_step, now=now):
             self._roster.departed.clear()
             cohort.resume(at)
@@ -294,8 +295,13 @@ class Diagnoser:
     def _look_for_hang(self, now: float, *, is_over: bool = False) -> Finding | None:
         if (cohort := self._state.cohorts.get(TOGETHER)) is None:
             return None
-        faults = [fault.finding.status for fault in self._state.hardware.faults.values()]
-        if self._state.hang.follows_from(faults):
-            return None
-        ranks = self._roster.communicating()
-        return self._state.hang.look(ranks, cohort.period, now, is_over=is_over)
+        hang, ranks = self._state.hang, self._roster.communicating()
+        if ranks and (fault := self._stopping_fault()):
+            seconds = hang.standstill(ranks, cohort.period)
+            return self._state.hardware.count_loss(fault, seconds, gpus_of(ranks))
+        return hang.look(ranks, cohort.period, now, is_over=is_over)
+
+    def _stopping_fault(self) -> str | None:
+        """Of several, the first bears the whole loss, so that none of it is counted twice."""
+        faults, follows_from = self._state.hardware.faults.items(), self._state.hang.follows_from
+        return next((key for key, fault in faults if follows_from([fault.finding.status])), None)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_controller.diagnosis.xid_findings import kernel_findings
 from gpusleuth_core.batches import Event, FeatureBatch, JobId
-from gpusleuth_core.findings import Culprit, Finding, resource_name, timestamp
+from gpusleuth_core.findings import Culprit, Finding, Impact, resource_name, timestamp
 from gpusleuth_core.kernel_events import KernelEvent, Kind
 from gpusleuth_core.signals import gpu, kernel_log
 from gpusleuth_core.xids import Verdict
@@ -23,6 +23,7 @@ _QUIET_SECONDS = 600.0
 # After the agent's own deadline. The driver can be busy for seconds while a large process ends.
 _STUCK_SECONDS = 25.0
 _REPEAT_SECONDS = 1.5 * gpu.REFRESH_SECONDS
+_REFRESH_SECONDS = 10.0
 _COUNTERS = {
     gpu.REMAP_FAILED.name: Kind.REMAP_FAILED,
     gpu.ECC_UNCORRECTED.name: Kind.ECC_UNCORRECTED,
@@ -73,6 +74,16 @@ class HardwareWatch(msgspec.Struct):
                 self.faults[key] = _Fault(finding, now, events)
                 changed.append(finding)
         return changed
+
+    def count_loss(self, key: str, seconds: float, gpus: int) -> Finding | None:
+        """That fault has stopped the job for so long."""
+        fault, lost = self.faults[key], round(seconds * gpus)
+        counted = fault.finding.status.impact.gpu_seconds_lost
+        if not lost or (counted and lost - counted < _REFRESH_SECONDS * gpus):
+            return None
+        status = replace(fault.finding.status, impact=Impact(gpu_seconds_lost=lost))
+        fault.finding = replace(fault.finding, status=status)
+        return fault.finding
 
     def resolve_quiet(self, now: float) -> list[Finding]:
         quiet = [key for key, fault in self.faults.items() if now - fault.seen_at > _QUIET_SECONDS]
@@ -170,6 +181,7 @@ class HardwareWatch(msgspec.Struct):
         status = replace(
             status,
             culprit=replace(user, gpu=status.culprit.gpu),
+            impact=known.finding.status.impact if known else status.impact,
             started_at=first,
             detected_at=first,
             diagnosed_at=timestamp(now),

@@ -45,6 +45,11 @@ def _place(trail: Trail) -> int:
     return zlib.crc32(trail.progress.functions.encode())
 
 
+def _shortest_hang(period: float | None) -> float:
+    allowed = _SILENCE_BEFORE_ANY_RHYTHM if period is None else _STEPS_OF_SILENCE * period
+    return max(allowed, _SHORTEST_SILENCE)
+
+
 class HangWatch(msgspec.Struct):
     job: JobId
     finding: Finding | None = None
@@ -93,6 +98,11 @@ class HangWatch(msgspec.Struct):
             if fault.started_at and fault.severity is Severity.CRITICAL
         )
 
+    def standstill(self, ranks: Sequence[Trail], period: float | None) -> float:
+        """For how long the job has been seen to stand, or 0 if that could be an ordinary pause."""
+        silence = max((trail.frames[-1].end for trail in ranks), default=0) - self.moved_at
+        return silence if silence >= _shortest_hang(period) else 0.0
+
     def look(
         self, ranks: Sequence[Trail], period: float | None, now: float, *, is_over: bool = False
     ) -> Finding | None:
@@ -100,8 +110,7 @@ class HangWatch(msgspec.Struct):
         if not (ranks and self.moved_at):
             return None
         latest = max(trail.frames[-1].end for trail in ranks)
-        allowed = _SILENCE_BEFORE_ANY_RHYTHM if period is None else _STEPS_OF_SILENCE * period
-        shortest = max(allowed, _SHORTEST_SILENCE)
+        shortest = _shortest_hang(period)
         allowed = max(shortest, 1.5 * self.longest_pause)
         silence = latest - self.moved_at
         if len(self.places) < _PLACES_KEPT:
