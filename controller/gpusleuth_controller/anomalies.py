@@ -11,6 +11,8 @@ from gpusleuth_core.kube.events import post_event
 PHASE_LABEL = f"{GROUP}/phase"
 # An annotation: the name by which diagnosis knows a finding that Redis had forgotten.
 CONTINUED_AS = f"{GROUP}/continued-as"
+# A label on those, so that one is found after its end without listing the job's whole past.
+_CONTINUED_LABEL = f"{GROUP}/continued"
 
 
 def own_name(anomaly: Object) -> str:
@@ -22,13 +24,26 @@ def _verdict(anomaly: Object) -> tuple[object, ...]:
     return anomaly["spec"]["job"], anomaly["status"]["cause"], anomaly["status"]["culprit"]
 
 
-def _forerunner(client: Client, wanted: Object, tracked: Callable[[], Set[str]]) -> Object | None:
-    """An Active finding of the same incident, from before Redis lost its last seconds or all."""
+def _of_its_job(client: Client, wanted: Object, selector: str) -> list[Object]:
     metadata = wanted["metadata"]
-    selector = f"{PHASE_LABEL}={Phase.ACTIVE},{GROUP}/job={metadata['labels'][f'{GROUP}/job']}"
-    active = list(client.items(ANOMALIES.path(metadata["namespace"]), labelSelector=selector))
-    if continued := [each for each in active if own_name(each) == metadata["name"]]:
-        return continued[0]
+    selector += f",{GROUP}/job={metadata['labels'][f'{GROUP}/job']}"
+    return list(client.items(ANOMALIES.path(metadata["namespace"]), labelSelector=selector))
+
+
+def _continued_by(wanted: Object, candidates: list[Object]) -> Object | None:
+    return next((each for each in candidates if own_name(each) == wanted["metadata"]["name"]), None)
+
+
+def taken_over_by(client: Client, wanted: Object) -> Object | None:
+    """The resource of another name that stands for this finding, even if it has ended."""
+    return _continued_by(wanted, _of_its_job(client, wanted, _CONTINUED_LABEL))
+
+
+def _forerunner(client: Client, wanted: Object, tracked: Callable[[], Set[str]]) -> Object | None:
+    """A finding of the same incident, from before Redis lost its last seconds or all."""
+    active = _of_its_job(client, wanted, f"{PHASE_LABEL}={Phase.ACTIVE}")
+    if continued := _continued_by(wanted, active) or taken_over_by(client, wanted):
+        return continued
     alike = (each for each in active if _verdict(each) == _verdict(wanted))
     return next((each for each in alike if own_name(each) not in tracked()), None)
 
@@ -36,10 +51,11 @@ def _forerunner(client: Client, wanted: Object, tracked: Callable[[], Set[str]])
 def _continuing(found: Object, wanted: Object) -> Object:
     metadata, earlier = wanted["metadata"], found["status"]
     annotations = {**metadata.get("annotations", {}), CONTINUED_AS: metadata["name"]}
+    name, labels = found["metadata"]["name"], {**metadata["labels"], _CONTINUED_LABEL: "true"}
     times = {key: earlier[key] for key in ("startedAt", "detectedAt") if key in earlier}
     return {
         **wanted,
-        "metadata": {**metadata, "name": found["metadata"]["name"], "annotations": annotations},
+        "metadata": {**metadata, "name": name, "labels": labels, "annotations": annotations},
         "status": {**wanted["status"], **times},
     }
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from http import HTTPStatus
 
+from gpusleuth_controller.anomalies import taken_over_by
 from gpusleuth_controller.excerpts import Excerpt
 from gpusleuth_core.backoff import Backoff
 from gpusleuth_core.kube.client import ANOMALIES, ApiError, Client, Object
@@ -88,7 +89,11 @@ class RecordingKeeper:
     def _write(self, excerpt: Excerpt) -> bool:
         namespace, name = excerpt.finding.job.namespace, excerpt.finding.name
         if (anomaly := self._client.find(ANOMALIES.path(namespace, name))) is None:
-            return False  # It is still on its way, and its recording needs it as an owner.
+            if (anomaly := taken_over_by(self._client, excerpt.finding.resource())) is None:
+                return False  # It is still on its way, and its recording needs it as an owner.
+            name = anomaly["metadata"]["name"]
+            if self._client.find(INCIDENT_RECORDINGS.path(namespace, name)):
+                return True  # That one shows the incident's start.
         if (recording := excerpt.recording()) is None:
             log.info("The batches around %s/%s are too large to keep.", namespace, name)
             return True

@@ -1,5 +1,6 @@
 """`kubectl gpusleuth` and plain kubectl on a real API server, for a reader of one namespace."""
 
+import dataclasses
 import json
 import os
 import re
@@ -18,7 +19,7 @@ from gpusleuth_controller.recording_keeper import RecordingKeeper
 from gpusleuth_core.features_pb2_grpc import IngestStub
 from gpusleuth_core.findings import Symptom
 from gpusleuth_core.kube.client import MONITORED_JOBS, PODS
-from gpusleuth_core.kube.incident_recordings import INCIDENT_RECORDINGS
+from gpusleuth_core.kube.incident_recordings import INCIDENT_RECORDINGS, IncidentRecording
 from gpusleuth_core.kube.job_paces import JOB_PACES, JobPace, RankRow
 from gpusleuth_core.kube.monitored_jobs import Coverage, MonitoredJob, Pod, Progress, write_status
 from support.command_line import assert_refused
@@ -226,6 +227,26 @@ class TestExport:
         for field in ("cause", "culprit"):
             assert replayed["status"][field] == finding.resource()["status"][field]
         assert_refused(cli("export", "llama", "--record", tenant.kubeconfig), 2, "not a recording")
+
+    @pytest.mark.parametrize("was_recorded", [False, True])
+    def test_a_finding_that_was_taken_over_has_its_first_recording(self, tenant, was_recorded):
+        job, keeper = SimulatedJob(ranks=2, job=tenant.job), RecordingKeeper(tenant.client)
+        diagnoser, cut = Diagnoser(job.job), []
+        excerpts = Excerpts(cut.append)
+        for job.ranks[1].neighbour, seconds in ((0, 12), (0.5, 4)):
+            for batch, at in job.arrivals(seconds):
+                excerpts.follow(diagnoser.feed(batch, at), diagnoser.ranks)
+        [excerpt], first = cut, replace(diagnoser.findings[0], name="llama-first")
+        tenant.publish(first)
+        if was_recorded:
+            keeper.keep(dataclasses.replace(excerpt, finding=first, job_ranks=7))
+            assert keeper.write_next()
+        anomalies.write(tenant.client, excerpt.finding.resource(), lambda: None, tracked=set)
+        keeper.keep(excerpt)
+        assert keeper.write_next()
+        [kept] = tenant.client.items(INCIDENT_RECORDINGS.path(tenant.name))
+        assert kept["metadata"]["name"] == first.name
+        assert IncidentRecording.of(kept).job_ranks == (7 if was_recorded else 2)
 
     def test_recordings_are_capped_and_go_with_their_findings(self, cli, tenant, tmp_path):
         keeper = RecordingKeeper(tenant.client, limit=1)

@@ -187,8 +187,9 @@ def test_an_incident_that_is_found_again_takes_over_the_finding_that_redis_forgo
     outbox.publish(**again, resolved_at=None)
     assert orphans.sweep(cluster.client, store, suspects=suspects) == set()
     assert story() == [("llama-0", "Resolved"), ("llama-1", "Active")]
-    outbox.publish(**again, phase=Phase.RESOLVED)
-    assert story() == [("llama-0", "Resolved"), ("llama-1", "Resolved")]
+    for _ in range(2):  # As after a failed Event, a takeover or a second look.
+        outbox.publish(**again, phase=Phase.RESOLVED)
+        assert story() == [("llama-0", "Resolved"), ("llama-1", "Resolved")]
     assert {a["status"]["startedAt"] for a in namespace.anomalies()} == {
         first["status"]["startedAt"]
     }
