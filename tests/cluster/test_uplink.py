@@ -1,6 +1,7 @@
 """The agent's uplink against the real ingest and a real Redis."""
 
 import logging
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -172,6 +173,17 @@ class TestTheBacklog:
         for sequence in range(1, 6):
             backlog.add(sequence, bytes(10), now=0)
         assert (backlog.next_after(0, timeout=0)[0], len(backlog), backlog.dropped) == (3, 3, 2)
+
+    def test_a_job_that_floods_it_loses_only_its_own_batches(self):
+        uplink, noise = Uplink(f"127.0.0.1:{free_port()}"), random.Random(0).randbytes(1 << 20)
+        for sequence in range(1, 101):
+            batch = FeatureBatch(sequence=sequence)
+            batch.job.uid, batch.node = ("flood", noise.hex()) if sequence % 2 else ("quiet", "a")
+            uplink.send(batch)
+        backlog = uplink.backlog
+        kept = {backlog.next_after(sequence, timeout=0).sequence for sequence in range(100)}
+        assert backlog.size <= BYTES_LIMIT and backlog.dropped > 10
+        assert kept == {*range(2, 101, 2), *range(1 + 2 * backlog.dropped, 100, 2)}
 
     def test_drops_what_is_over_ten_minutes_old(self):
         backlog = Backlog()

@@ -3,6 +3,8 @@
 import threading
 import zlib
 from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 BYTES_LIMIT = 32 << 20
@@ -16,14 +18,25 @@ class Entry(NamedTuple):
     data: bytes
     added_at: float
     is_packed: bool = False
+    job: Hashable = None
+
+
+@dataclass
+class _Share:
+    size: int = 0
+    sequences: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
 
 class Backlog:
-    """Sequence numbers must rise. Past either limit, the oldest batches are dropped and counted."""
+    """Sequence numbers must rise. Past either limit, the oldest batches are dropped and counted.
+
+    Room is made by the job that holds most, so that one job cannot push out the others' batches.
+    """
 
     def __init__(self, bytes_limit: int = BYTES_LIMIT) -> None:
         self._bytes_limit = bytes_limit
         self._entries: OrderedDict[int, Entry] = OrderedDict()
+        self._shares: dict[Hashable, _Share] = {}
         self._bytes = 0
         self._changed = threading.Condition()
         self.dropped = 0
@@ -35,23 +48,36 @@ class Backlog:
     def size(self) -> int:
         return self._bytes
 
-    def add(self, sequence: int, data: bytes, now: float) -> None:
+    def add(self, sequence: int, data: bytes, now: float, job: Hashable = None) -> None:
         if is_packed := self._bytes > _UNPACKED_BYTES:
             data = zlib.compress(data, level=1)
         with self._changed:
-            self._entries[sequence] = Entry(sequence, data, now, is_packed)
+            self._entries[sequence] = Entry(sequence, data, now, is_packed, job)
+            share = self._shares.setdefault(job, _Share())
+            share.sequences[sequence] = None
+            share.size += len(data)
             self._bytes += len(data)
-            while self._entries:
-                oldest, entry = next(iter(self._entries.items()))
-                if self._bytes <= self._bytes_limit and now - entry.added_at <= SECONDS_LIMIT:
-                    break
-                self.remove(oldest)
+            while (surplus := self._surplus(now)) is not None:
+                self.remove(surplus)
                 self.dropped += 1
             self._changed.notify_all()
+
+    def _surplus(self, now: float) -> int | None:
+        oldest = next(iter(self._entries.values()), None)
+        if oldest and now - oldest.added_at > SECONDS_LIMIT:
+            return oldest.sequence
+        if self._bytes > self._bytes_limit:
+            return next(iter(max(self._shares.values(), key=lambda share: share.size).sequences))
+        return None
 
     def remove(self, sequence: int) -> None:
         with self._changed:
             if entry := self._entries.pop(sequence, None):
+                share = self._shares[entry.job]
+                del share.sequences[sequence]
+                if not share.sequences:
+                    del self._shares[entry.job]
+                share.size -= len(entry.data)
                 self._bytes -= len(entry.data)
                 self._changed.notify_all()
 
@@ -63,7 +89,7 @@ class Backlog:
                 return None
             entry = next(entry for entry in self._entries.values() if entry.sequence > sequence)
         if entry.is_packed:
-            return Entry(entry.sequence, zlib.decompress(entry.data), entry.added_at)
+            return entry._replace(data=zlib.decompress(entry.data), is_packed=False)
         return entry
 
     def wait_empty(self, timeout: float) -> bool:

@@ -17,7 +17,7 @@ import grpc
 from gpusleuth_agent.cluster.backlog import Backlog
 from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_core.backoff import Backoff
-from gpusleuth_core.batches import Ack, FeatureBatch
+from gpusleuth_core.batches import Ack, FeatureBatch, JobId
 from gpusleuth_core.errors import SleuthError
 from gpusleuth_core.packing import Packer
 from gpusleuth_core.transport import BATCH_BYTES_LIMIT, PUSH_METHOD, PUSH_PACKED_METHOD
@@ -100,7 +100,7 @@ class Uplink:
             # It would break every stream that carried it, and so hold up all the others.
             self._count_refusal(f"A batch of {len(data)} bytes is over the limit.")
         else:
-            self.backlog.add(batch.sequence, data, now)
+            self.backlog.add(batch.sequence, data, now, JobId.of(batch))
         losses = self.backlog.dropped + self.refused
         if losses > self._reported_losses and now >= self._report_at:
             self._reported_losses, self._report_at = losses, now + _LOSS_REPORT_SECONDS
