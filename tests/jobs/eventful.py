@@ -2,7 +2,8 @@
 
 It forks, executes, loads and unloads libraries, starts threads, takes signals, and throws C++
 exceptions through functions that are probed. After each round it prints the bits of every loss.
-The arguments are the stand-ins for libcuda, libcudart and libnccl.
+The arguments are the stand-ins for libcuda, libcudart and libnccl. Two more, libcupti and
+gpusleuth's library, make it give kernel windows.
 """
 
 import _ctypes
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-DRIVER, RUNTIME, NCCL = sys.argv[1:]
+DRIVER, RUNTIME, NCCL, *KERNEL_WINDOWS = sys.argv[1:]
 OUT_OF_MEMORY, FLOAT = 2, 7
 
 
@@ -98,6 +99,9 @@ threading.excepthook = lambda failure: os._exit(1)
 signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 0.007, 0.007)
 driver = ctypes.CDLL(DRIVER)
+if KERNEL_WINDOWS:
+    cupti, injected = map(ctypes.CDLL, KERNEL_WINDOWS)
+    assert injected.InitializeInjection()
 nccl, communicator = ctypes.CDLL(NCCL), ctypes.c_void_p()
 assert nccl.ncclCommInitAll(ctypes.byref(communicator), 1, None) == 0
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

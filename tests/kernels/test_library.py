@@ -98,6 +98,21 @@ class TestAWindow:
         assert window.intact_until == sum(window.start_step) + 10
         assert (len(job.window(script).shape), job.answer().dropped) == (4, 0)
 
+    @pytest.mark.parametrize("seed", [1, 2, 3])
+    def test_of_corrupt_records_harms_neither_the_job_nor_the_next(self, job, script, seed):
+        flood = script.with_name("flood")
+        flood.write_text(script.read_text() * 1000)
+        clean = job.window(flood)
+        job(f"setattr(variable('corruption'), 'value', {seed})")
+        damaged = job.window(flood)
+        assert len(damaged.shapes) > 100 * len(clean.shapes)
+        assert 0 < len(damaged.shape) < len(clean.shape)
+        job("setattr(variable('corruption'), 'value', 0)")
+        later = job.window(flood)
+        del later.start_step[0], clean.start_step[0]  # How long CUPTI took to start.
+        del later.devices[1:]  # They are remembered, and the stand-in answers for any number.
+        assert later == clean
+
     def test_says_what_cupti_lost(self, job):
         job("setattr(variable('lost'), 'value', 17)")
         assert job.window().lost == 17

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import struct
 import sys
 import time
 from collections import Counter
@@ -11,6 +12,8 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from gpusleuth_agent import procfs
+from gpusleuth_agent.collectors.kernels import mailbox
+from support import cupti
 from support.children import child, job_python
 from support.cuda_standins import libcuda, libcudart, libnccl
 from support.patches import patched_pages
@@ -31,14 +34,14 @@ ENDINGS = [
 
 
 @contextmanager
-def eventful_job(losses):
+def eventful_job(losses, *more_libraries):
     """Yields the process, and a function that gives the losses of each round so far."""
 
     def rounds():
         assert job.poll() is None, "the job has failed"
         return losses.read_text().split("\n")[:-1]
 
-    libraries = libcuda(), libcudart(), libnccl()
+    libraries = libcuda(), libcudart(), libnccl(), *more_libraries
     command = (*sandbox(), job_python(), ROOT / "tests/jobs/eventful.py", *libraries)
     env = {"GLOO_SOCKET_IFNAME": "lo", "STANDIN_NCCL_FOLDER": str(losses.parent)}
     with (
@@ -47,6 +50,12 @@ def eventful_job(losses):
     ):
         eventually(rounds, "the first round")
         yield job, rounds
+
+
+def open_windows(rank):
+    with open(mailbox.find(rank), "rb") as file:
+        asked, _, answered = struct.unpack("3I", file.read(12))
+    return {asked} - {answered}
 
 
 def run_one_agent(agents, rank, moment, ending, chance):
@@ -71,22 +80,26 @@ def run_one_agent(agents, rank, moment, ending, chance):
 @pytest.mark.parametrize("cycles", [len(ENDINGS), pytest.param(300, marks=pytest.mark.long)])
 def test_the_job_never_fails_and_its_losses_are_those_of_an_unwatched_run(tmp_path, cycles):
     chance = random.Random(cycles)
-    with eventful_job(tmp_path / "watched") as (job, rounds):
+    kernel_windows = cupti.libraries()[1], mailbox.LIBRARY
+    with eventful_job(tmp_path / "watched", *kernel_windows) as (job, rounds):
         unwatched, rank = rounds()[0], pid_inside(job)
         assert procfs.status_number(rank, "Seccomp") == 2
         forks = (sys.executable, "-m", "support.agent_forks", job.pid, rank)
         with child(*forks, env={"PYTHONPATH": str(ROOT / "tests")}) as agents:
             assert agents.hear() == "ready"
-            ends = Counter(
-                run_one_agent(agents, rank, *ENDINGS[cycle % len(ENDINGS)], chance)
-                for cycle in range(cycles)
-            )
+            ends, abandoned = Counter(), set()
+            for cycle in range(cycles):
+                ends[run_one_agent(agents, rank, *ENDINGS[cycle % len(ENDINGS)], chance)] += 1
+                abandoned |= open_windows(rank)
+        eventually(lambda: not open_windows(rank), "the last window to close by itself")
         so_far = len(rounds())
         eventually(lambda: len(rounds()) > so_far, "another round")
         watched = Counter(rounds())
     if cycles > len(ENDINGS):  # Also with a process that never meets an agent.
+        assert len(abandoned) >= 10
         with eventful_job(tmp_path / "unwatched") as (_, rounds):
             assert rounds()[0] == unwatched
     assert len(set(unwatched.split())) == 12
     assert list(watched) == [unwatched]
-    print(f"Agents: {dict(ends)}; {watched.total()} rounds had bit-identical losses")
+    print(f"Agents: {dict(ends)}, {len(abandoned)} of them in a kernel window")
+    print(f"{watched.total()} rounds had bit-identical losses")

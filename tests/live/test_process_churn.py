@@ -1,6 +1,7 @@
 """Short-lived processes leave nothing behind, and a reused pid carries nothing to another job."""
 
 import gc
+import os
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from gpusleuth_agent import procfs
 from gpusleuth_agent.errands import Errands
 from gpusleuth_agent.processes import Process
 from gpusleuth_core.batches import JobId
+from gpusleuth_core.heap import give_back
 from gpusleuth_core.signals import cuda, network, scheduler
 from support.cuda_standins import launch_loop
 from support.observing import observe
@@ -105,7 +107,7 @@ def test_nothing_leaks_and_every_call_goes_to_its_own_job(waves, width):
     with observe(targets=(jobs := Jobs())) as seen:
         seen.agent.node.kernel.start_tracing()
         before, churn = held(), Churn(jobs, seen, width)
-        blocks = []
+        blocks, kibibytes = [], []
         for count in (waves // 4, waves - waves // 4):
             for _ in range(count):
                 churn.wave()
@@ -114,10 +116,14 @@ def test_nothing_leaks_and_every_call_goes_to_its_own_job(waves, width):
                 # Links are closed one grace period after another, so thousands may still be queued.
                 eventually(lambda: held() <= before, "its descriptors and threads to go", 120, 0.5)
                 gc.collect()
+                give_back()
                 blocks.append(sys.getallocatedblocks())
+                kibibytes.append(procfs.status_number(os.getpid(), "RssAnon"))
     if blocks[1:]:  # The short run is over before the caches have filled.
         assert blocks[1] - blocks[0] < waves * width // 2  # Not even one small object for each.
         print(f"{waves * width} processes on {width} pids; {blocks[1] - blocks[0]} more objects")
+        print(f"and {kibibytes[1] - kibibytes[0]} KiB more memory")
+        assert kibibytes[1] - kibibytes[0] < 4 * (waves - waves // 4) * width  # Nor a page of C's.
 
 
 @pytest.mark.parametrize("outlives_the_window", [True, False])

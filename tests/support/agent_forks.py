@@ -12,10 +12,13 @@ import threading
 import traceback
 
 from gpusleuth_agent.agent import Agent
+from gpusleuth_agent.collectors.kernels.collector import Kernels
+from gpusleuth_agent.collectors.kernels.schedule import Pace
 from gpusleuth_agent.node import Settings
 from gpusleuth_agent.targets import Descendants
 from gpusleuth_agent.uprobes import finder
 from support.observing import JOB, observe
+from support.waiting import eventually
 
 GROUPS = ("steps", "gloo", "operators", "cuda.waits", "cuda.memory")
 
@@ -48,8 +51,10 @@ def run_agent(job):
 if __name__ == "__main__":
     job, rank = map(int, sys.argv[1:])
     remember_searches()
+    Kernels.pace = Pace(window=1, first=0)  # So that short-lived agents end inside a window.
     with observe(job, disabled={"python_calls"}) as seen:
         seen.wait_attached(rank, *GROUPS)
+        eventually(lambda: any(each.HasField("kernels") for each in seen.ranks()), "a window")
     print("ready", flush=True)
     for _ in sys.stdin:
         if (pid := os.fork()) == 0:

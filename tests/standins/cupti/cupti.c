@@ -20,6 +20,7 @@ char standin_script[4096];
 int standin_calls, standin_version = CUPTI_API_VERSION, standin_lost, standin_refuses;
 volatile int standin_version_ms, standin_flush_ms, standin_is_held; // Calls can be made to hang.
 int standin_callback_us;
+unsigned standin_corruption; // A seed. With it, records are damaged at random.
 uint64_t standin_enabled(void) { return enabled; }
 
 // As CUPTI does when a buffer is full, and when it is shut down.
@@ -95,6 +96,8 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream
 }
 
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
+    if (id >= sizeof functions / sizeof *functions)
+        return CUPTI_ERROR_INVALID_PARAMETER;
     *name = functions[id];
     return CUPTI_SUCCESS;
 }
@@ -147,6 +150,19 @@ static int read_activity(FILE *script, union activity *record, char **name) {
     return 1;
 }
 
+// Any byte but those of a kernel's pointer to its name, which no reader could check.
+static void corrupt(union activity *record, char *name) {
+    unsigned *seed = &standin_corruption;
+    for (int bytes = rand_r(seed) % 32; bytes--;)
+        ((uint8_t *)record)[rand_r(seed) % sizeof *record] = rand_r(seed);
+    if (rand_r(seed) % 8 == 0)
+        record->any.kind = rand_r(seed) % 12;
+    if (rand_r(seed) % 2)
+        name[rand_r(seed) % strlen(name)] = rand_r(seed);
+    if (record->any.kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
+        record->kernel.name = rand_r(seed) % 16 ? name : NULL;
+}
+
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
     hold(standin_flush_ms);
     FILE *script = fopen(standin_script, "r");
@@ -161,6 +177,8 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
             // A kind that this CUPTI does not have stands for one of a later release.
             if (records[count].any.kind > 63 || recorded >> records[count].any.kind & 1)
                 count++;
+        for (size_t i = 0; standin_corruption && i < count; i++)
+            corrupt(&records[i], names[i]);
         long before = thread_us();
         complete(NULL, 0, buffer, size, count * sizeof *records);
         standin_callback_us += thread_us() - before;
