@@ -1,12 +1,13 @@
 """Short-lived processes leave nothing behind, and a reused pid carries nothing to another job."""
 
+import ctypes
 import gc
-import os
 import sys
 import threading
 import time
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,6 @@ from gpusleuth_agent import procfs
 from gpusleuth_agent.errands import Errands
 from gpusleuth_agent.processes import Process
 from gpusleuth_core.batches import JobId
-from gpusleuth_core.heap import give_back
 from gpusleuth_core.signals import cuda, network, scheduler
 from support.cuda_standins import launch_loop
 from support.observing import observe
@@ -101,13 +101,29 @@ def held():
     return Counter(own_descriptors()) + threads
 
 
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def memory_in_use():
+    """Python's objects, malloc's bytes, and mappings.
+
+    Not the resident size: that follows the free ends of the threads' arenas, by megabytes.
+    """
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().counts
+    mappings = Path("/proc/self/maps").read_text().count("\n")
+    return sys.getallocatedblocks(), mapped + in_arenas, mappings
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("waves", "width"), [(2, 5), pytest.param(40, 25, marks=pytest.mark.long)])
 def test_nothing_leaks_and_every_call_goes_to_its_own_job(waves, width):
     with observe(targets=(jobs := Jobs())) as seen:
         seen.agent.node.kernel.start_tracing()
         before, churn = held(), Churn(jobs, seen, width)
-        blocks, kibibytes = [], []
+        marks = []
         for count in (waves // 4, waves - waves // 4):
             for _ in range(count):
                 churn.wave()
@@ -116,14 +132,13 @@ def test_nothing_leaks_and_every_call_goes_to_its_own_job(waves, width):
                 # Links are closed one grace period after another, so thousands may still be queued.
                 eventually(lambda: held() <= before, "its descriptors and threads to go", 120, 0.5)
                 gc.collect()
-                give_back()
-                blocks.append(sys.getallocatedblocks())
-                kibibytes.append(procfs.status_number(os.getpid(), "RssAnon"))
-    if blocks[1:]:  # The short run is over before the caches have filled.
-        assert blocks[1] - blocks[0] < waves * width // 2  # Not even one small object for each.
-        print(f"{waves * width} processes on {width} pids; {blocks[1] - blocks[0]} more objects")
-        print(f"and {kibibytes[1] - kibibytes[0]} KiB more memory")
-        assert kibibytes[1] - kibibytes[0] < 4 * (waves - waves // 4) * width  # Nor a page of C's.
+                marks.append(memory_in_use())
+    if marks[1:]:  # The short run is over before the caches have filled.
+        objects, size, mappings = (late - early for early, late in zip(*marks, strict=True))
+        print(f"{waves * width} processes: {objects} more objects, {size} B, {mappings} mappings")
+        assert objects < waves * width // 2  # Not even one small object for each.
+        assert size < waves * width * 512
+        assert mappings < waves * width // 20
 
 
 @pytest.mark.parametrize("outlives_the_window", [True, False])
