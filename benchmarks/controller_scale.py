@@ -6,7 +6,8 @@ motion. That gives its CPU per batch, memory and findings, but not its real-time
 
 Runs are named like small:150 (a job on each node), large:512x3 (one job, with three faults in
 turn), small:100+ (a second replica joins at the end) or large:1500@200 (slowed to the load of 200
-nodes). `fits` shows what a model fit does to other jobs.
+nodes). With /stops at the end, the faults stop the job and do not slow it (scale_rig/stops.py).
+`fits` shows what a model fit does to other jobs.
 """
 
 import argparse
@@ -22,20 +23,23 @@ from scale_rig.fits import JOB_COUNT, waits_beside_fits
 from scale_rig.jobs import RANKS_PER_NODE, WINDOW
 from scale_rig.rig import running_rig
 from scale_rig.runs import WARM_UP, Run, percentile, perform
+from scale_rig.stops import stops
 
 RUNS = (
     "small:15 large:15 small:100+ small:150 large:150 large:512x2@190 "
-    "small:1500@120 large:1500@200 fits"
+    "small:1500@120 large:1500@200 small:100/stops large:150x5/stops large:512x5@190/stops fits"
 )
 
 
 def run_named(name, warm_up):
-    pattern = r"(small|large):([1-9]\d*)(?:x([1-9]))?(\+?)(?:@([1-9]\d*))?"
+    pattern = r"(small|large):([1-9]\d*)(?:x([1-9]))?(\+?)(?:@([1-9]\d*))?(/stops)?"
     if not (found := re.fullmatch(pattern, name)):
         sys.exit(f"{name!r} is not a run; write it like small:150, large:512x2@200 or fits.")
     nodes, is_large = int(found[2]), found[1] == "large"
     speed, faults = min(int(found[5] or nodes) / nodes, 1), int(found[3] or 1) if is_large else 1
-    return Run(nodes, is_large, speed, faults, bool(found[4]), warm_up)
+    if found[6] and faults > len(stops()):
+        sys.exit(f"{name!r} has too many stops: the job ends with number {len(stops())}.")
+    return Run(nodes, is_large, speed, faults, bool(found[4]), warm_up, has_stops=bool(found[6]))
 
 
 def p99(ordered):
@@ -77,10 +81,15 @@ def report(run):
         f"healthy rank-hours, {run.errors:.0f} errors"
     )
     if score.found:
-        delays = sorted(delay for _, _, delay in score.found)
+        delays = sorted(delay for _, (_, _, delay) in score.found)
         times = ", ".join(f"{delay:.2f}" for delay in delays)
         times = times if run.is_one_job else f"median {median(delays):.2f}, most {delays[-1]:.2f}"
         print(f"  from the deciding batch to the GPUAnomaly: {times} s")
+    if run.has_stops:
+        for cause in (stop.cause for stop in stops()):
+            waits = [at - p.start for p, (at, *_) in score.found if p.fault.cause == cause]
+            if waits:
+                print(f"    {cause} was due at most {max(waits):.1f} s after its onset")
     for label, reports in (("misnamed", score.misnamed), ("false", score.false)):
         for at, finding, *_ in reports[:5]:
             print(f"    {label}: {finding.job.name} at {at:.0f} s: {finding.status.summary}")

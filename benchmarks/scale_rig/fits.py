@@ -14,6 +14,7 @@ from gpusleuth_controller.diagnosis.samples import Sample
 from gpusleuth_controller.keys import JOBS, JobKeys, encode_job
 from gpusleuth_controller.store import Store
 from gpusleuth_controller.worker import Pace, Worker
+from scale_rig.footage import footage
 from scale_rig.jobs import batches_of, small_jobs
 from support.servers import RedisServer
 from support.services import running
@@ -34,7 +35,7 @@ def waits_beside_fits():
     """The others' waits without and with fits, in spells that take turns, and the fits' times."""
     seconds = _WARM_UP + _SPELL * _SPELLS
     jobs, samples, feed = (
-        small_jobs("fits", JOB_COUNT, seconds, seconds),
+        small_jobs("fits", JOB_COUNT, seconds, seconds, footage().faults),
         _samples(),
         Diagnoser.feed,
     )

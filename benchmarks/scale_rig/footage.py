@@ -20,6 +20,7 @@ from support.paths import ROOT
 
 RUN = ROOT / "tests" / "recordings" / "lab" / "sharded"
 FAULTS = ("slow-decoding", "traffic-in", "gc-churn", "cpu-neighbour", "memory-limit")
+FAULT_SECONDS = 6.5
 _STEP_NS = 100e6
 _MOST_DISK_WAIT = 0.05
 _WARM_UP, _AFTERMATH, _SHORTEST_STRETCH = 6.5, 1.5, 3.0
@@ -38,10 +39,18 @@ class Fault(NamedTuple):
     rank: int  # Of the two.
     clip: Clip
 
+    seconds = FAULT_SECONDS
+
+
+class RecordedStop(NamedTuple):
+    rank: int
+    batches: list
+
 
 class Footage(NamedTuple):
     healthy: Clip
     faults: list[Fault]
+    stops: dict[str, RecordedStop]
 
 
 def _own_phases(step):
@@ -82,7 +91,7 @@ def _scaled(clip, usual_ns):
 def footage():
     truth = msgspec.json.decode(RUN.with_suffix(".truth.json").read_bytes(), type=Truth)
     arrivals = list(read_recording(RUN.with_suffix(".rec")))
-    stretches, faults, since = [], {}, truth.start + _WARM_UP
+    stretches, faults, stops, since = [], {}, {}, truth.start + _WARM_UP
     for episode in truth.episodes:
         if episode.start - since >= _SHORTEST_STRETCH:
             clip, usual = _cut(arrivals, since, episode.start)
@@ -92,8 +101,11 @@ def footage():
         if episode.shape == "steady" and (injected := episode.injections[0]).fault not in faults:
             clip, _ = _cut(arrivals, episode.start + 0.5, episode.end)
             faults[injected.fault] = Fault(injected.cause, injected.rank, _scaled(clip, usual))
+        if episode.shape == "hang":
+            during = [a.batch for a in arrivals if episode.start < a.at <= episode.end]
+            stops[episode.injections[0].fault] = RecordedStop(episode.injections[0].rank, during)
         # After a hang the job starts again.
         since = episode.end + _AFTERMATH * (2 if episode.shape == "hang" else 1)
     batches, *columns = zip(*stretches, strict=True)
     healthy = Clip([batch for some in batches for batch in some], *map(np.concatenate, columns))
-    return Footage(healthy, [faults[name] for name in FAULTS])
+    return Footage(healthy, [faults[name] for name in FAULTS], stops)

@@ -4,6 +4,7 @@ A job takes its steps from its own place in the healthy footage. Each rank adds 
 every step, and a step lasts as long as its slowest rank needs. Each rank and node takes its signals
 from its own place, so their real bursts fall at different times. In a fault, one rank and its node
 replay the real culprit's steps and signals, and the others the steps of the rank that waited.
+A fault that stops the job makes one step last throughout.
 """
 
 import bisect
@@ -14,10 +15,10 @@ import numpy as np
 
 from gpusleuth_core.batches import BATCH_VERSION, SECOND_NS, FeatureBatch, JobId, Rank, Step
 from scale_rig.footage import Fault, footage
+from scale_rig.stops import Stop
 
 RANKS_PER_NODE = 8
 WINDOW = 0.5
-FAULT_SECONDS = 6.5
 NOISE = 0.03  # The standard deviation of a rank's own time in one step, beyond the footage's.
 _UPTIME = 100_000.0
 
@@ -27,8 +28,8 @@ def node_ns(seconds):
 
 
 class Planted(NamedTuple):
-    start: float
-    fault: Fault
+    start: float  # Of a stop, a whole number of windows.
+    fault: Fault | Stop
     rank: int
 
 
@@ -62,10 +63,22 @@ class Retimer:
             self._made[key] = message.SerializeToString()
         return self._made[key]
 
+    def calls_since(self, source, rank, sequence, window):
+        """That rank's own calls, numbered as if `sequence` had been that window's first."""
+        if (key := (id(source), rank, window)) not in self._made:
+            message = Rank(collectives=source.ranks[rank].collectives)
+            for call in message.collectives:
+                call.arrival_ns += self.start_ns - source.start_ns
+                call.sequence += 100 * (window + 1) - sequence
+            self._made[key] = message.SerializeToString()
+        return self._made[key]
+
 
 class Job:
     def __init__(self, job: JobId, first_node, nodes, seconds, planted, seed):
         self.id, self.planted, self.size = job, planted, nodes * RANKS_PER_NODE
+        self._slowdowns = [each for each in planted if isinstance(each.fault, Fault)]
+        self._stops = [each for each in planted if isinstance(each.fault, Stop)]
         dice, windows = np.random.default_rng(seed), len(footage().healthy.batches)
         self._place = int(dice.integers(windows))
         self._places = dice.integers(2 * windows, size=self.size).tolist()
@@ -73,7 +86,15 @@ class Job:
         self.nodes = [Node(self, n, first_node + n, dice.uniform(0, WINDOW)) for n in range(nodes)]
 
     def _planted_at(self, at):
-        return next((p for p in self.planted if p.start <= at < p.start + FAULT_SECONDS), None)
+        return next((p for p in self._slowdowns if 0 <= at - p.start < p.fault.seconds), None)
+
+    def _stop_in(self, window):
+        """A killed job stays so."""
+        for planted in self._stops:
+            since, is_final = window * WINDOW - planted.start, planted.fault.cause == "RankExited"
+            if 0 <= since < (math.inf if is_final else planted.fault.seconds):
+                return planted, round(since / WINDOW)
+        return None, 0
 
     def _make_steps(self, seconds, dice):
         healthy, at, count = footage().healthy, 0.0, 0
@@ -95,6 +116,8 @@ class Job:
             own = noise * phases[1 - role].sum()
             own[special] = noise[special] * phases[role].sum()
             duration = round(float(own.max() + clip.transfer[row]))
+            for stop in (p for p in self._stops if 0 <= p.start - at < duration / SECOND_NS):
+                duration += round((stop.fault.seconds + WINDOW) * SECOND_NS)
             parts = phases[1 - role].tolist(), phases[role].tolist()
             self._steps.append((at, duration, noise, special, parts, int(clip.work[row])))
             at += duration / SECOND_NS
@@ -123,10 +146,14 @@ class Job:
             end_ns=node_ns((retimer.window + 1) * WINDOW),
         )
         batch.MergeFromString(retimer.signals(sick or source(self._places[numbers[0]]), None))
+        stop, since = self._stop_in(retimer.window)
         for number in numbers:
             rank = batch.ranks.add(
                 pid=1000 + number, rank=number, world_size=self.size, pod=node.pod
             )
+            if stop:
+                stop.fault.add_rank(batch, rank, since, retimer, is_culprit=number == stop.rank)
+                continue
             for step in self._steps[first:last]:
                 _add_step(rank, step, node.phase)
             place = self._places[number]
@@ -168,9 +195,9 @@ def node_name(number):
     return f"node-{number}"
 
 
-def small_jobs(namespace, nodes, seconds, fault_at):
+def small_jobs(namespace, nodes, seconds, fault_at, faults):
     """One node each. A tenth of them, and at least five, get a fault."""
-    faults, every, jobs = footage().faults, min(10, max(nodes // 5, 1)), []
+    every, jobs = min(10, max(nodes // 5, 1)), []
     for n in range(nodes):
         planted = Planted(fault_at, faults[n // every % len(faults)], n % RANKS_PER_NODE)
         job = JobId(namespace, "PyTorchJob", f"job-{n}", f"uid-{n}")
@@ -178,8 +205,8 @@ def small_jobs(namespace, nodes, seconds, fault_at):
     return jobs
 
 
-def one_job(namespace, nodes, seconds, fault_starts):
-    faults, dice = footage().faults, np.random.default_rng(nodes)
+def one_job(namespace, nodes, seconds, fault_starts, faults):
+    dice = np.random.default_rng(nodes)
     planted = [
         Planted(start, faults[n % len(faults)], int(dice.integers(nodes * RANKS_PER_NODE)))
         for n, start in enumerate(fault_starts)

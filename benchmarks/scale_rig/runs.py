@@ -10,14 +10,16 @@ from dataclasses import dataclass, field
 from gpusleuth_controller.store import Store
 from gpusleuth_core.findings import seconds_of
 from scale_rig.agents import Agents, messages_of
-from scale_rig.jobs import FAULT_SECONDS, RANKS_PER_NODE, WINDOW, batches_of, one_job, small_jobs
+from scale_rig.footage import footage
+from scale_rig.jobs import RANKS_PER_NODE, WINDOW, batches_of, one_job, small_jobs
 from scale_rig.rig import cpu_seconds
 from scale_rig.scoring import Score, score
+from scale_rig.stops import stops
 from support.waiting import eventually
 
 # A younger job is still compared with its peers, and has less history in memory.
 WARM_UP = 18.0
-_FAULT_INTERVAL = FAULT_SECONDS + 6.5
+_BETWEEN_FAULTS = 6.5
 _REPLICA_SETTLES, _REPLICA_MEASURED = 12.0, 6.0
 
 
@@ -29,6 +31,7 @@ class Run:
     faults: int = 1  # Of one large job, one after the other.
     adds_replica: bool = False
     warm_up: float = WARM_UP
+    has_stops: bool = False  # In place of slowdowns.
     # The growth of the figures while all is healthy, and from then until the faults' end.
     healthy: Counter = field(default_factory=Counter)
     faulty: Counter = field(default_factory=Counter)
@@ -43,17 +46,27 @@ class Run:
     @property
     def fault_at(self):
         """After whole rounds of snapshots, which are 5 real seconds apart."""
-        return self.warm_up + (10 if self.speed == 1 else 15 * self.speed)
+        at = self.warm_up + (10 if self.speed == 1 else 15 * self.speed)
+        return math.ceil(at / WINDOW) * WINDOW
+
+    @property
+    def _kinds(self):
+        return stops() if self.has_stops else footage().faults
+
+    @property
+    def _fault_starts(self):
+        interval = self._kinds[0].seconds + _BETWEEN_FAULTS
+        return [self.fault_at + number * interval for number in range(self.faults)]
 
     @property
     def healthy_rank_hours(self):
         jobs = 1 if self.is_one_job else self.nodes
-        faulty = self.score.planted * FAULT_SECONDS / jobs
+        faulty = self.score.planted * self._kinds[0].seconds / jobs
         return self.nodes * RANKS_PER_NODE * (self.seconds - faulty) / 3600
 
     @property
     def faults_end(self):
-        return self.fault_at + (self.faults - 1) * _FAULT_INTERVAL + FAULT_SECONDS + WINDOW
+        return self._fault_starts[-1] + self._kinds[0].seconds + WINDOW
 
     @property
     def seconds(self):
@@ -61,9 +74,8 @@ class Run:
 
     def jobs(self, namespace):
         if not self.is_one_job:
-            return small_jobs(namespace, self.nodes, self.seconds, self.fault_at)
-        starts = [self.fault_at + number * _FAULT_INTERVAL for number in range(self.faults)]
-        return one_job(namespace, self.nodes, self.seconds, starts)
+            return small_jobs(namespace, self.nodes, self.seconds, self.fault_at, self._kinds)
+        return one_job(namespace, self.nodes, self.seconds, self._fault_starts, self._kinds)
 
 
 def percentile(figures, share):

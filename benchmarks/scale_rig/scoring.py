@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-from scale_rig.jobs import FAULT_SECONDS
-
 _AFTERMATH = 3.0
 
 
 class Score(NamedTuple):
     planted: int
-    found: list  # For each that was named with its cause and rank, what first did so.
+    found: list  # For each that was named with its cause and rank: it, and what first did so.
     misnamed: list  # Given another cause or rank at any time, even if it was also found.
     false: list
 
@@ -21,11 +19,11 @@ def score(jobs, reports):
     for report in reports:
         at, finding, *_ = report
         job, status = by_name[finding.job.name], finding.status
-        during = (p for p in job.planted if 0 < at - p.start < FAULT_SECONDS + _AFTERMATH)
+        during = (p for p in job.planted if 0 < at - p.start < p.fault.seconds + _AFTERMATH)
         if (planted := belongs_to.setdefault(finding.name, next(during, None))) is None:
             false.setdefault(finding.name, report)
         elif (status.cause, status.culprit.rank) == (planted.fault.cause, planted.rank):
-            found.setdefault((job, planted.start), report)
+            found.setdefault((job, planted.start), (planted, report))
         else:
             misnamed.setdefault((job, planted.start), report)
     return Score(
