@@ -90,7 +90,7 @@ class HeldJob:
         self._clock = self._withheld_until = min(arrived_at, self._diagnoser.fed_at)
         self._unsaved: dict[str, bytes] = {}
         self._sound_run = _CHECKED_ONE_IN  # Batches since a value was last skipped.
-        self._has_failed = self._has_skipped = self._is_unheard = False
+        self._has_failed = self._has_skipped = self._is_unheard = self._has_late_batches = False
         # On the worker's monotonic clock.
         self.taken_at = self.heard_at = self.saved_at = self.kept_up_at = taken_at
         self.ranks = 0
@@ -220,6 +220,7 @@ class HeldJob:
             self._diagnose(partial(self._diagnoser.feed, batch, self._clock, data))
 
     def _look_again_if_due(self, now: float) -> None:
+        self._has_late_batches |= self._second_look.has_backlog
         if self._second_look.is_due(now, self._catch_up.is_awaited):
             self._attempt(self._look_again)
 
@@ -327,7 +328,14 @@ class HeldJob:
         # Where there is room, it does not: a backlog goes on from where diagnosis stands.
         healthy_at = diagnoser.healthy_at(after=self._clock - _LONGEST_RECALL_SECONDS)
         needed_from = min(healthy_at, self._clock - _ROLL_CALL_SECONDS)
-        legacy = Legacy(now - RECALLED_SECONDS, needed_from, diagnoser.has_stopped, self.cursor)
+        legacy = Legacy(
+            now - RECALLED_SECONDS,
+            needed_from,
+            diagnoser.has_stopped,
+            self.cursor,
+            has_gap=self._second_look.is_pending,
+            has_late_batches=self._has_late_batches,
+        )
         self.lease.save(snapshot, self._diagnosed_until, active, self._unsaved, self.ranks, legacy)
-        self._unsaved = {}
+        self._unsaved, self._has_late_batches = {}, False
         self.account.saved()

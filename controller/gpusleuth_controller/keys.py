@@ -33,7 +33,7 @@ class JobKeys(NamedTuple):
 
     @property
     def past(self) -> str:
-        """What `batches` held at the start of each of the job's latest incidents and stops."""
+        """What `batches` held at the start of the job's latest incidents, stops and gaps."""
         return f"{self.batches}:past"
 
     @property

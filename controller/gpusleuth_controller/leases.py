@@ -34,8 +34,8 @@ _TRACKED = """
 return {redis.call('HGET', state, 'active') or '[]', unpack(redis.call('HKEYS', outbox))}
 """
 # A successor needs the job's healthy past. So the stream is trimmed less while that lies further
-# back, and is copied as a finding opens or the job stops. Neither is done for a large job, which
-# would stall Redis, nor where it might fill Redis.
+# back, and is copied as a finding opens, the job stops, or a node goes or comes back. Neither is
+# done for a large job, which would stall Redis, nor where it might fill Redis.
 _SAVE = """
 local function has_room(most_batches)
   if redis.call('XLEN', batches) > most_batches then return false end
@@ -91,6 +91,15 @@ class Legacy(NamedTuple):
     healthy_at: float = inf  # If that is earlier, they are kept from then where there is room.
     has_stopped: bool = False
     read_until: bytes = b""  # Behind a batch that is held back, others may be diagnosed already.
+    # A second look may take over, whose healthy past lies before the gap or in the late batches.
+    has_gap: bool = False
+    has_late_batches: bool = False
+
+    @property
+    def marks(self) -> bytes:
+        """The stream is copied whenever these change."""
+        late = b"late until %s" % self.read_until
+        return b"stopped" * self.has_stopped + b"gap" * self.has_gap + late * self.has_late_batches
 
 
 NO_LEGACY = Legacy()
@@ -163,7 +172,7 @@ class Lease:
             cursor if time_of(cursor) <= at else max(round(at * 1000), 0)
             for at in (legacy.kept_from, min(legacy.kept_from, legacy.healthy_at))
         ]
-        trouble = names * (names != b"[]") + b"stopped" * legacy.has_stopped
+        trouble = names * (names != b"[]") + legacy.marks
         left = *kept, trouble, legacy.read_until
         self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *left, *pairs)
 

@@ -93,6 +93,14 @@ class SecondLook:
     def awaits_backlog(self) -> bool:
         return bool(self._gap and self._gap.absent)
 
+    @property
+    def is_pending(self) -> bool:
+        return self._gap is not None
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._gap and self._gap.backlog_at < inf)
+
     def outlasts_the_job(self, clock: float) -> bool:
         """The last batches of a job's nodes always lie a little apart, which is no gap."""
         gap = self._gap

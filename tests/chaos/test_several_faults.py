@@ -61,6 +61,11 @@ CASES = {
     "cut off just before a short hang is due": ("sharded", [Outage(84.5, {0: 102, 1: 101})], None),
     "a node returns just as a finding opens": ("pipeline", [Outage(11, {1: 49})], None),
     "a node returns between two incidents": ("sharded", [Outage(6, {1: 26})], None),
+    "taken over after a second look that needs older batches": (
+        "pipeline",
+        [Outage(13, {0: 33.3})],
+        56.7,
+    ),
     "a cause shows only as its incident fades": ("sharded", [Outage(68.4, {0: 81, 1: 80})], None),
 }
 
@@ -81,6 +86,21 @@ def draw_outages(dice, seconds):
         places = dice.choice([BOTH, BOTH, (0,), (1,)])
         yield Outage(start, {place: end + dice.uniform(0, 4) for place in places})
         start = end + dice.uniform(9, 29)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_successor_has_the_healthy_past_of_a_second_look(client):
+    """A young job's is short, so that losing any of it shows."""
+    total = Counter()
+    for trial in range(TRIALS // 2):
+        dice = random.Random(trial)
+        name, start = dice.choice(["pipeline", "pipeline", "transformer"]), dice.uniform(1, 14)
+        end = start + dice.uniform(17, 40)
+        takeover, outage = end + dice.uniform(8, 30), Outage(start, {dice.choice(BOTH): end})
+        total += outcomes_of(client, LAB / f"{name}.rec", [outage], takeover)
+    print(dict(total))
+    assert total["right"] and total.keys().isdisjoint(FAILURES)
 
 
 @pytest.mark.long

@@ -178,6 +178,27 @@ def test_that_hang_closes_when_its_ranks_have_gone(scene):
     assert scene.story() == [("Resolved", "Hang", "RankStalled", 1)]
 
 
+@pytest.mark.parametrize("straggles", [0, 14])
+def test_a_successor_has_the_healthy_past_that_came_in_a_backlog(client, straggles):
+    scene = Scene(client, nodes=(*NODES, "node-2"))
+
+    def run(seconds, *cut_off):
+        for _ in range(seconds // 2):
+            scene.run(2, cut_off=cut_off)
+            scene.held.save()
+
+    run(40, "node-0", "node-2")
+    scene.fall_ill()
+    run(10, "node-0", "node-2")
+    run(straggles, "node-2")
+    run(20)
+    scene.held = HeldJob(scene.held.lease, taken_at=0)
+    scene.job.ranks[1].heal()
+    scene.job.ranks[0].data = 0.25
+    run(16)
+    assert scene.story() == [*ONE_INCIDENT, ("Active", "Slowdown", "DataLoaderStall", 0)]
+
+
 def test_a_hang_outlasts_a_successor_that_was_left_no_past(scene, client):
     hang(scene)
     scene.run(15)

@@ -24,11 +24,11 @@ def client(tmp_path_factory):
 
 
 class Scene:
-    """A job on two nodes, whose uplinks keep their batches while they are cut off."""
+    """A job on two nodes or more, whose uplinks keep their batches while they are cut off."""
 
-    def __init__(self, client, tally=None, **first_seconds):
+    def __init__(self, client, tally=None, nodes=NODES, **first_seconds):
         client.flushall()
-        self.job = SimulatedJob(ranks=2, per_node=1, step=0.25)
+        self._nodes, self.job = nodes, SimulatedJob(ranks=len(nodes), per_node=1, step=0.25)
         self.held = HeldJob(Lease.take(client, JOB, 300), taken_at=0, tally=tally)
         self._client, self.keys = client, self.held.lease.keys
         self.redis_clock_error, self.agents_know_the_wait = 0.0, True
@@ -42,7 +42,7 @@ class Scene:
             for batch, at in self.job.arrivals(WINDOW):
                 if batch.node not in dead:
                     self.backlogs[batch.node].append((batch, at))
-            reachable = [node for node in NODES if node not in (*cut_off, *dead)]
+            reachable = [node for node in self._nodes if node not in (*cut_off, *dead)]
             for node in reachable:
                 for batch, made_at in self.backlogs.pop(node):
                     self.deliver(batch, made_at)
