@@ -26,7 +26,7 @@ from gpusleuth_controller.connections import RedisAccess, connect_async
 from gpusleuth_controller.identity import Denied, Reviewer
 from gpusleuth_controller.past_placements import PastPlacements
 from gpusleuth_controller.placements import Placements
-from gpusleuth_core.backoff import Backoff
+from gpusleuth_core.backoff import LONGEST_SECONDS, Backoff
 from gpusleuth_core.batches import Ack, FeatureBatch, JobId
 from gpusleuth_core.errors import BadInput, SleuthError
 from gpusleuth_core.packing import TooLarge, Unpacker
@@ -58,6 +58,8 @@ BYTES_PER_SECOND, BURST_BYTES = 4 << 20, 32 << 20
 _MESSAGE_BYTES_LIMIT = 2 * BATCH_BYTES_LIMIT
 _LEAST_COST = 4 << 10
 _MIRROR_LAG_SECONDS = 2.0
+# After an outage of the API server, until the mirror's next try. An agent waits longer than this.
+_MIRROR_RETURN_SECONDS = LONGEST_SECONDS + _MIRROR_LAG_SECONDS
 _COMPLAINT_SECONDS = 60.0
 _PAUSE_PER_STREAM, _LONGEST_PAUSE = 0.0002, 0.02
 
@@ -80,6 +82,7 @@ _OPTIONS = (
 class Guard(NamedTuple):
     reviewer: Reviewer
     placements: Placements
+    is_behind: Callable[[], bool] = lambda: False  # The placements are known to be out of date.
 
 
 @dataclass
@@ -161,12 +164,12 @@ class Ingest:
             raise Denied(grpc.StatusCode.PERMISSION_DENIED, reason)
         job, pods = JobId.of(batch), {rank.pod for rank in batch.ranks}
         # The agent may have heard of a new pod first. Waiting often would delay its other jobs.
-        now = time.monotonic()
-        deadline = now + _MIRROR_LAG_SECONDS * (now >= stream.patient_after)
+        since, patience = time.monotonic(), _MIRROR_LAG_SECONDS
         while not self._guard.placements.allows(job, node, pods):
+            patience = _MIRROR_RETURN_SECONDS if self._guard.is_behind() else patience
             if await self._past.allows(job, node, pods):
                 return ""
-            if time.monotonic() >= deadline:
+            if since < stream.patient_after or time.monotonic() >= since + patience:
                 stream.patient_after = time.monotonic() + 5 * _MIRROR_LAG_SECONDS
                 return f"No MonitoredJob of {job.namespace}/{job.name} has these pods on {node}."
             await asyncio.sleep(0.1)

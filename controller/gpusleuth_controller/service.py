@@ -62,7 +62,9 @@ def serve(
         if options.agent_account:
             reviewer = Reviewer(client, options.agent_account)
             reviewer.require_permission()
-            guard = ingest.Guard(reviewer, Placements(lambda: mirror.jobs))
+            guard = ingest.Guard(
+                reviewer, Placements(lambda: mirror.jobs), lambda: mirror.is_behind
+            )
         publisher = Publisher(client, vitals=vitals)
         keeper = RecordingKeeper(client, options.recordings_kept)
         worker = Worker(

@@ -1,6 +1,7 @@
 """Agents prove their node to the real ingest, with tokens of a real API server."""
 
 import asyncio
+import itertools
 import json
 import time
 from types import SimpleNamespace
@@ -77,6 +78,11 @@ def controller(cluster, account, job, tmp_path_factory):
     assert "eyJ" not in service.output(), "a token was logged"
 
 
+class Anyone:
+    async def node_of(self, token):
+        return token
+
+
 def batch(job, sequence=1, node="node-a", pods=("worker-0",)):
     return empty_batch(sequence, job, node=node, ranks=[Rank(pod=pod) for pod in pods])
 
@@ -113,10 +119,6 @@ def test_a_new_controller_takes_the_last_batches_of_pods_that_it_never_saw(
 ):
     monkeypatch.setattr("gpusleuth_controller.ingest._MIRROR_LAG_SECONDS", 0)
 
-    class Anyone:
-        async def node_of(self, token):
-            return token
-
     def refused(placed, *batches):
         guard = Guard(Anyone(), Placements(lambda: placed))
         with running_ingest(redis_server, free_port(), guard=guard) as address:
@@ -126,6 +128,25 @@ def test_a_new_controller_takes_the_last_batches_of_pods_that_it_never_saw(
     assert refused({JOB: MonitoredJob("llama", JOB, PODS)}, batch(JOB)) == [False]
     late = batch(JOB, 2), batch(JOB, 3, pods=("worker-1",)), batch(JOB, 4, "node-c")
     assert refused({}, *late) == [False, True, True]
+
+
+@pytest.mark.parametrize("is_behind", [True, False])
+def test_a_new_pod_is_waited_for_longer_while_the_view_of_the_jobs_is_out_of_date(
+    redis_server, monkeypatch, is_behind
+):
+    monkeypatch.setattr("gpusleuth_controller.ingest._MIRROR_LAG_SECONDS", 0)
+    job, looks = JOB._replace(uid=f"behind-{is_behind}"), itertools.count()
+    views = [{}, {job: MonitoredJob("llama", job, PODS)}]
+    view = [views[0]]
+
+    def catches_up_at_the_third_look():
+        view[0] = views[next(looks) >= 2]
+        return is_behind
+
+    guard = Guard(Anyone(), Placements(lambda: view[0]), catches_up_at_the_third_look)
+    with running_ingest(redis_server, free_port(), guard=guard) as address:
+        [ack] = push(SimpleNamespace(ca=None, address=address), "node-a", batch(job))
+    assert bool(ack.refusal) != is_behind
 
 
 def test_a_controller_stops_believing_its_predecessor_once_no_agent_can_hold_such_batches(

@@ -360,3 +360,23 @@ def test_jobs_are_listed_again_when_their_watch_has_expired(cluster, namespace):
     with Mirror(client, keep=lambda job: job) as mirror:
         eventually(lambda: job.job in mirror.jobs, "the job")
     assert codes == [410]
+
+
+def test_a_mirror_is_behind_from_a_failed_watch_until_it_has_listed_again(cluster):
+    client, is_away = Recording(cluster.client), threading.Event()
+
+    def unless_away(call):
+        def attempt(*arguments):
+            if is_away.is_set():
+                raise ConnectionRefusedError
+            return call(*arguments)
+
+        return attempt
+
+    client.watch, client.pages = unless_away(lambda *_: ()), unless_away(cluster.client.pages)
+    with Mirror(client, keep=lambda job: job) as mirror:
+        assert not mirror.is_behind
+        is_away.set()
+        eventually(lambda: mirror.is_behind, "the failure to show")
+        is_away.clear()
+        eventually(lambda: not mirror.is_behind, "a new list")

@@ -159,6 +159,7 @@ class Mirror:
         self._closed = threading.Event()
         # Replaced whole on every change, so that readers need no lock.
         self.jobs: Mapping[JobId, MonitoredJob] = {}
+        self.is_behind = False  # Its watch has failed, and it has yet to list them again.
 
     def __enter__(self) -> Self:
         # Never joined: it may be waiting on the server, and it holds nothing that needs closing.
@@ -186,6 +187,7 @@ class Mirror:
             try:
                 version = version or self._list()
                 backoff.succeeded()
+                self.is_behind = False
                 query = {**self._query, "resourceVersion": version}
                 seconds = random.randint(60, 120)
                 for event in self._client.watch(MONITORED_JOBS.path(), query, seconds):
@@ -194,7 +196,7 @@ class Mirror:
                 self._closed.wait(0.2)
             except Exception as error:
                 # Whatever went wrong, a stale view would keep probes on pods that opted out.
-                version = ""
+                version, self.is_behind = "", True
                 expired = isinstance(error, ApiError) and error.code == HTTPStatus.GONE
                 if not self._closed.is_set():
                     self._closed.wait(random.random() if expired else backoff.failed(error))
