@@ -92,7 +92,9 @@ class RecordingKeeper:
             if (anomaly := taken_over_by(self._client, excerpt.finding.resource())) is None:
                 return False  # It is still on its way, and its recording needs it as an owner.
             name = anomaly["metadata"]["name"]
-            if self._client.find(INCIDENT_RECORDINGS.path(namespace, name)):
+            # The controller may list recordings, but has no right to get one.
+            path, selector = INCIDENT_RECORDINGS.path(namespace), f"metadata.name={name}"
+            if any(self._client.metadata(path, fieldSelector=selector)):
                 return True  # That one shows the incident's start.
         if (recording := excerpt.recording()) is None:
             log.info("The batches around %s/%s are too large to keep.", namespace, name)

@@ -41,6 +41,7 @@ class Tenant:
 
     def __init__(self, cluster, namespace, folder):
         self.client, self.namespace, self.name = cluster.client, namespace, namespace.name
+        self.controller = cluster.client_of("controller")
         self.job = JOB._replace(namespace=self.name)
         named, base = {"metadata": {"name": "reader"}}, f"namespaces/{self.name}"
         self.client.request("POST", f"/api/v1/{base}/serviceaccounts", named)
@@ -218,7 +219,7 @@ class TestExport:
         return finding
 
     def test_what_a_tenant_takes_home_replays(self, cli, tenant, tmp_path, monkeypatch):
-        finding = self.keep(tenant, RecordingKeeper(tenant.client))
+        finding = self.keep(tenant, RecordingKeeper(tenant.controller))
         monkeypatch.chdir(tmp_path)
         assert "2 of the job's 2 ranks" in cli("export", "llama").stderr
         [replayed] = json.loads(cli("replay", f"{finding.name}.rec", "-o", "json").stdout)[
@@ -230,7 +231,7 @@ class TestExport:
 
     @pytest.mark.parametrize("was_recorded", [False, True])
     def test_a_finding_that_was_taken_over_has_its_first_recording(self, tenant, was_recorded):
-        job, keeper = SimulatedJob(ranks=2, job=tenant.job), RecordingKeeper(tenant.client)
+        job, keeper = SimulatedJob(ranks=2, job=tenant.job), RecordingKeeper(tenant.controller)
         diagnoser, cut = Diagnoser(job.job), []
         excerpts = Excerpts(cut.append)
         for job.ranks[1].neighbour, seconds in ((0, 12), (0.5, 4)):
@@ -241,7 +242,7 @@ class TestExport:
         if was_recorded:
             keeper.keep(dataclasses.replace(excerpt, finding=first, job_ranks=7))
             assert keeper.write_next()
-        anomalies.write(tenant.client, excerpt.finding.resource(), lambda: None, tracked=set)
+        anomalies.write(tenant.controller, excerpt.finding.resource(), lambda: None, tracked=set)
         keeper.keep(excerpt)
         assert keeper.write_next()
         [kept] = tenant.client.items(INCIDENT_RECORDINGS.path(tenant.name))
@@ -249,7 +250,7 @@ class TestExport:
         assert IncidentRecording.of(kept).job_ranks == (7 if was_recorded else 2)
 
     def test_recordings_are_capped_and_go_with_their_findings(self, cli, tenant, tmp_path):
-        keeper = RecordingKeeper(tenant.client, limit=1)
+        keeper = RecordingKeeper(tenant.controller, limit=1)
         self.keep(tenant, keeper, "bert")
         self.keep(tenant, keeper, "llama")
         [kept] = tenant.client.items(INCIDENT_RECORDINGS.path())

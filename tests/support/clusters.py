@@ -120,9 +120,13 @@ class Cluster:
         return False
 
     def connect(self):
-        configuration = kubernetes.client.Configuration()
-        kubernetes.config.load_kube_config(str(self.kubeconfig), None, configuration)
-        self.client = Client(configuration)
+        self.client = self.client_of("admin")
+
+    def client_of(self, user):
+        """A service's user has only the rights that the chart gives it."""
+        configuration, path = kubernetes.client.Configuration(), self._folder / f"{user}.kubeconfig"
+        kubernetes.config.load_kube_config(str(path), None, configuration)
+        return Client(configuration)
 
     def try_kubectl(self, *arguments):
         flags = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self._folder / 'kubectl'}"]
