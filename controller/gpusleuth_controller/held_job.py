@@ -129,8 +129,8 @@ class HeldJob:
 
     @property
     def may_move(self) -> bool:
-        """To another replica, which would get only its snapshot."""
-        return self.is_calm and not self.awaits_backlog
+        """To another replica, which might get only its snapshot: a full Redis keeps no more."""
+        return self.is_calm and not (self.awaits_backlog or self.is_cut_off)
 
     @property
     def has_more_to_come(self) -> bool:

@@ -199,6 +199,16 @@ def test_a_successor_has_the_healthy_past_that_came_in_a_backlog(client, straggl
     assert scene.story() == [*ONE_INCIDENT, ("Active", "Slowdown", "DataLoaderStall", 0)]
 
 
+def test_a_job_that_is_cut_off_stays_where_its_ranks_are_known(scene):
+    """A full Redis keeps none of a silent job's batches, so a successor could not see it hang."""
+    assert scene.held.may_move
+    scene.run(4, cut_off=NODES)
+    scene.held.is_cut_off = True
+    assert not scene.held.may_move
+    scene.run(2)
+    assert scene.held.may_move
+
+
 def test_a_hang_outlasts_a_successor_that_was_left_no_past(scene, client):
     hang(scene)
     scene.run(15)
