@@ -81,6 +81,8 @@ def examine(settings: Settings, pids: list[int]) -> Report:
         windows = agent.windows(threading.Event())
         count = _WINDOWS_WITH_JOB if pids else _WINDOWS_ALONE
         batches = [batch for window in itertools.islice(windows, count) for batch in window]
+        with suppress(Unavailable):
+            agent.node.uprobes.count_costs()
         report = Report(
             agent.statuses(),
             seconds=sum(batch.end_ns - batch.start_ns for batch in batches) / SECOND_NS,

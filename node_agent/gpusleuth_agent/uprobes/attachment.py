@@ -62,10 +62,14 @@ class Attachment:
         if self._measuring:
             self._attach(file, sites)
 
+    def take_cost(self, hit_seconds: float) -> float:
+        """Of the hits since the last call."""
+        earlier, self._hits = self._hits, self._gate.hits()
+        return max(self._hits - earlier, 0) * hit_seconds
+
     def govern(self, hit_seconds: float) -> float:
         """Attaches or detaches as the budget says. Returns what hits cost since the last call."""
-        hits = self._gate.hits()
-        cost, self._hits = max(hits - self._hits, 0) * hit_seconds, hits
+        cost, hits = self.take_cost(hit_seconds), self._hits
         self.budget.settle(cost, time.monotonic())
         if self.budget.attached and not self._measuring:
             for file, sites in self.files:

@@ -14,7 +14,7 @@ import resource
 import select
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -38,6 +38,7 @@ from gpusleuth_agent.uprobes.trial import run_trial
 log = logging.getLogger(__name__)
 
 _Pair = tuple[Process, ProbeGroup]
+_TALLY_SECONDS = 5.0
 
 
 class Uprobes:
@@ -60,6 +61,7 @@ class Uprobes:
         self._alarms = kernel.shared.ring("alarms", ctypes.c_uint32)
         self._finder = Finder(self.trial.return_probes_safe, self._wake)
         self._stopping = False
+        self._tallies: deque[threading.Event] = deque()  # Those who wait for the costs.
         # Each detach sleeps for an RCU grace period, and the next link would stay hot meanwhile.
         self._releaser = ThreadPoolExecutor(16, "detach")
         # Processes that leave together queue hundreds of links, and a hot one must not wait there.
@@ -105,6 +107,12 @@ class Uprobes:
         attachment = self._attachments.get((process, group))
         return attachment.probes if attachment else frozenset()
 
+    def count_costs(self) -> None:
+        """Brings `probe_seconds` up to now. A quiet group's is otherwise seconds behind."""
+        self._tallies.append(counted := threading.Event())
+        self._wake()
+        counted.wait(_TALLY_SECONDS)
+
     def health(self, *groups: ProbeGroup) -> Health:
         for (_, group), failure in self._failures.copy().items():
             if group in groups:
@@ -149,6 +157,9 @@ class Uprobes:
                 os.eventfd_read(self._changed)
                 self._follow_processes()
             self._govern()
+            while self._tallies:
+                self._govern(self._by_number)
+                self._tallies.popleft().set()
 
     def _follow_processes(self) -> None:
         wanted = [(p, g) for p in self._processes for g in self.groups if g.wanted(p)]
@@ -220,8 +231,8 @@ class Uprobes:
         if wanted > (limit - held[False]) // 2:
             raise OSError(errno.EMFILE, "its pod has used its share of the agent's open files")
 
-    def _govern(self) -> None:
-        due, now = [number.value for number in self._alarms.drain()], time.monotonic()
+    def _govern(self, also: Iterable[int] = ()) -> None:
+        due, now = [*also, *(number.value for number in self._alarms.drain())], time.monotonic()
         while self._checks and self._checks[0][0] <= now:
             at, number = heapq.heappop(self._checks)
             # An alarm may have brought its check forward since.
@@ -248,4 +259,5 @@ class Uprobes:
     def _drop(self, pair: _Pair) -> None:
         if attachment := self._attachments.pop(pair, None):
             del self._by_number[attachment.number]
+            self.probe_seconds[pair[1]] += attachment.take_cost(self.trial.hit_seconds)
             attachment.close(partial(self._closer.submit, pair[0].member))
