@@ -14,6 +14,7 @@ import msgspec
 
 from gpusleuth_controller.catch_up import LATE_SECONDS, CatchUp, Timed
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
+from gpusleuth_controller.diagnosis.healthy_past import Span
 from gpusleuth_controller.excerpts import Excerpts, Keep
 from gpusleuth_controller.job_view import JobView
 from gpusleuth_controller.leases import START, Lease, Legacy
@@ -41,6 +42,10 @@ _CHECKED_ONE_IN = 101  # A prime, so that all of a job's nodes get their turn.
 # of the stream is left for a successor: enough to reach back past an incident that is just opening.
 RECALLED_SECONDS = 8.0
 _LONGEST_RECALL_SECONDS = 60.0
+# Even a full Redis keeps a job's healthy past and its last batches, which name its nodes. But not
+# for ever, since they may be what fills it. Agents buffer for longer.
+_LAST_WORDS_SECONDS, _SPARED_SECONDS = 3.0, 120.0
+_BATCH_AGE_SECONDS = 1.0  # Of its oldest signals, when it comes.
 _ROLL_CALL_SECONDS = _TICKED_SECONDS + 1  # They hold a batch of each node, even after a silence.
 
 
@@ -84,6 +89,8 @@ class HeldJob:
                 )
         self._diagnosed_until = self._resumed_from = self.cursor
         self._has_recalled = snapshot is None
+        # What the healthy past in Redis was made from. A predecessor may have left one.
+        self._left_baselines: dict[str, list[Span]] | None = None if snapshot else {}
         self._excerpts, self._tally = Excerpts(keep), tally or Tally()
         self._set_clocks(arrived_at := time_of(self.cursor))
         # In the middle of a backlog, diagnosis stands long before the time when that came.
@@ -149,6 +156,7 @@ class HeldJob:
                 list(self.lease.diagnosed(self.cursor)),
                 self.lease.read_past(self.cursor),
             )
+            self._attempt(partial(self._diagnoser.inherit, self.lease.healthy_past()))
             entries, self._has_recalled = chain(earlier, filter(self._was_diagnosed, later)), True
             self._attempt(partial(self._diagnoser.recall, map(self._recalled, entries)))
 
@@ -232,7 +240,7 @@ class HeldJob:
 
     def _go_on_with(self, diagnoser: Diagnoser, clock: float) -> None:
         self._excerpts.conclude()
-        self._diagnoser, self._clock = diagnoser, clock
+        self._diagnoser, self._clock, self._left_baselines = diagnoser, clock, None
 
     def _shelve(self, now: float) -> None:
         if not self._shelved and len(self._diagnoser.ranks()) <= MOST_RANKS:
@@ -328,14 +336,26 @@ class HeldJob:
         # Where there is room, it does not: a backlog goes on from where diagnosis stands.
         healthy_at = diagnoser.healthy_at(after=self._clock - _LONGEST_RECALL_SECONDS)
         needed_from = min(healthy_at, self._clock - _ROLL_CALL_SECONDS)
+        is_long_silent = now - self._arrived_at > _SPARED_SECONDS
+        last_words = inf if is_long_silent else self._clock - _LAST_WORDS_SECONDS
         legacy = Legacy(
-            now - RECALLED_SECONDS,
+            min(now - RECALLED_SECONDS, last_words),
             needed_from,
             diagnoser.has_stopped,
             self.cursor,
             has_gap=self._second_look.is_pending,
             has_late_batches=self._has_late_batches,
         )
-        self.lease.save(snapshot, self._diagnosed_until, active, self._unsaved, self.ranks, legacy)
+        saved = snapshot, self._diagnosed_until, active, self._unsaved, self.ranks
+        oldest = self.lease.save(*saved, legacy)
         self._unsaved, self._has_late_batches = {}, False
         self.account.saved()
+        must_yield = is_long_silent and oldest >= time_of(self._diagnosed_until)
+        self._leave_healthy_past(before=-inf if must_yield else oldest - _BATCH_AGE_SECONDS)
+
+    def _leave_healthy_past(self, before: float) -> None:
+        """The baselines that the stream has lost, through their age or for want of room."""
+        spans = self._diagnoser.baselines_before(before)
+        if self._has_recalled and spans != self._left_baselines:
+            self.lease.leave_healthy_past(self._diagnoser.healthy_past(spans))
+            self._left_baselines = spans

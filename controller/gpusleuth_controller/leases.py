@@ -62,7 +62,12 @@ redis.call('HSET', state, 'ranks', ARGV[6], 'trouble', trouble, 'read', ARGV[10]
 for i = 11, #ARGV, 2 do redis.call('HSET', outbox, ARGV[i], ARGV[i + 1]) end
 redis.call('EXPIRE', state, ARGV[2])
 redis.call('EXPIRE', outbox, ARGV[2])
-return 1
+local first = redis.call('XRANGE', batches, '-', '+', 'COUNT', 1)[1]
+return first and first[1] or ARGV[3]
+"""
+_LEAVE_PAST = """
+if ARGV[2] == '' then return redis.call('HDEL', state, 'healthy') end
+return redis.call('HSET', state, 'healthy', ARGV[2])
 """
 _PUBLISHED = """
 if redis.call('HGET', outbox, ARGV[2]) == ARGV[3] then redis.call('HDEL', outbox, ARGV[2]) end
@@ -164,8 +169,11 @@ class Lease:
         changed: Mapping[str, bytes],
         ranks: int = 0,
         legacy: Legacy = NO_LEGACY,
-    ) -> None:
-        """All at once: a finding is never in the snapshot without being on its way to the user."""
+    ) -> float:
+        """All at once: a finding is never in the snapshot without being on its way to the user.
+
+        Returns when the oldest batch came that the stream still has.
+        """
         names = msgspec.json.encode(list(active))
         pairs = (part for pair in changed.items() for part in pair)
         kept = [
@@ -174,7 +182,15 @@ class Lease:
         ]
         trouble = names * (names != b"[]") + legacy.marks
         left = *kept, trouble, legacy.read_until
-        self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *left, *pairs)
+        oldest = self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *left, *pairs)
+        return time_of(oldest)
+
+    def leave_healthy_past(self, data: bytes) -> None:
+        """Also in a full Redis: it is a fraction of the batches that a save has just dropped."""
+        self._run(_LEAVE_PAST, data)
+
+    def healthy_past(self) -> bytes:
+        return self._redis.hget(self.keys.state, "healthy") or b""
 
     def unpublished(self) -> dict[str, bytes]:
         flat = self._run(_UNPUBLISHED)

@@ -154,9 +154,10 @@ class SecondLook:
             return False
         lacks_strangers = gap.lacks_strangers and self._lacks_ranks
         is_whole = not lacks_strangers and now - gap.joined_at > _BURST_SECONDS
+        is_whole = is_whole and all(map(is_back, gap.absent))
+        is_ripe = is_whole or now - gap.backlog_at > _STRAGGLER_SECONDS
         return (
-            (is_whole and all(map(is_back, gap.absent)) and not gap.would_withdraw_too_soon(now))
-            or now - gap.backlog_at > _STRAGGLER_SECONDS
+            (is_ripe and not gap.would_withdraw_too_soon(now))
             or now - gap.since > LONGEST_GAP_SECONDS
             or self._room.must_leave(gap)
         )

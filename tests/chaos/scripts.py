@@ -79,7 +79,8 @@ def compare(expected, shift, published, absences=(), nodes=None):
 
     def fit(wanted, status):
         """Incidents overlap: a slowdown stays Active through a hang."""
-        return wanted.cause == status.cause, -abs(error(wanted, status, "started_at"))
+        alike = wanted.cause == status.cause, wanted.culprit.rank == status.culprit.rank
+        return alike[0], all(alike), -abs(error(wanted, status, "started_at"))
 
     def is_timely(wanted, status):
         start, end = (error(wanted, status, moment) for moment in ("started_at", "resolved_at"))

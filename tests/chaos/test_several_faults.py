@@ -23,6 +23,7 @@ class Outage(NamedTuple):
 
     start: float
     ends: dict[int, float]  # For each place that is cut off.
+    is_redis_full: bool = False
 
 
 def outcomes_of(client, recording, outages, takeover):
@@ -30,9 +31,12 @@ def outcomes_of(client, recording, outages, takeover):
         ends = (o.ends[place] for o in outages if o.start < at - zero < o.ends.get(place, 0))
         return next((zero + end for end in ends), at)
 
+    def is_full(at):
+        return any(o.is_redis_full and o.start < at - zero < min(o.ends.values()) for o in outages)
+
     script = script_of(recording)
     zero = script.batches[0][0]
-    found = published(client, script, arrival_of, takeover and zero + takeover)
+    found = published(client, script, arrival_of, takeover and zero + takeover, is_full=is_full)
     outcomes = +compare(script.expected, 0, found, (), {node: node for node in NODES})
     if not outcomes.keys().isdisjoint(FAILURES):
         print(f"{recording.name}, {outages}, taken over at {takeover}:")
@@ -67,6 +71,16 @@ CASES = {
         56.7,
     ),
     "a cause shows only as its incident fades": ("sharded", [Outage(68.4, {0: 81, 1: 80})], None),
+    "taken over after a full Redis had dropped its only healthy batches": (
+        "pipeline",
+        [Outage(10, {0: 33, 1: 34}, is_redis_full=True), Outage(59, {0: 83, 1: 84})],
+        82,
+    ),
+    "taken over while Redis is full": (
+        "pipeline",
+        [Outage(10, {0: 33, 1: 34}, is_redis_full=True)],
+        30,
+    ),
 }
 
 
@@ -84,7 +98,8 @@ def draw_outages(dice, seconds):
         if end > seconds - 10:
             return
         places = dice.choice([BOTH, BOTH, (0,), (1,)])
-        yield Outage(start, {place: end + dice.uniform(0, 4) for place in places})
+        ends = {place: end + dice.uniform(0, 4) for place in places}
+        yield Outage(start, ends, is_redis_full=places == BOTH and dice.random() < 0.5)
         start = end + dice.uniform(9, 29)
 
 
@@ -113,7 +128,8 @@ def test_no_finding_is_lost_wrong_or_duplicated(client):
             outage = dice.choice(outages)
             # A second look is in memory, so it is given the time to end.
             moments = [max(outage.ends.values()) + dice.uniform(2, 25)]
-            moments += [outage.start + dice.random()] * (len(outage.ends) == len(BOTH))
+            if len(outage.ends) == len(BOTH):
+                moments.append(dice.uniform(outage.start, min(outage.ends.values())))
             total += outcomes_of(client, recording, outages, dice.choice(moments))
     print(dict(total))
     assert total["right"] and total.keys().isdisjoint(FAILURES)

@@ -31,8 +31,11 @@ def entries(script, arrival_of, unknown_waits):
     return [Entry(f"{ms}-{n}".encode(), data, ms) for n, (ms, data) in enumerate(arrivals)]
 
 
-def published(client, script, arrival_of, takeover_at=None, unknown_waits=2):
-    """At `takeover_at`, the worker dies, and another has only what it had last saved."""
+def published(client, script, arrival_of, takeover_at=None, unknown_waits=2, is_full=None):
+    """At `takeover_at`, the worker dies, and another has only what it had last saved.
+
+    `is_full(now)` says whether Redis has no room, in a silence.
+    """
     client.flushall()
     lease = Lease.take(client, JobId.of(next(script.timed())[2]), 300)
     held, stream = HeldJob(lease, taken_at=0), entries(script, arrival_of, unknown_waits)
@@ -44,14 +47,21 @@ def published(client, script, arrival_of, takeover_at=None, unknown_waits=2):
             held.save()
             saved_at = now
 
-    for earlier, entry in itertools.pairwise([stream[0], *stream]):
-        if takeover_at and entry.arrived_at > takeover_at:
+    def take_over_if_due(now):
+        nonlocal held, takeover_at
+        if takeover_at and now > takeover_at:
             held, takeover_at = HeldJob(lease, taken_at=0), None
             unsaved = client.xrange(lease.keys.batches, b"(" + held.cursor)
             held.feed(Entry.of(*each) for each in unsaved)
+
+    for earlier, entry in itertools.pairwise([stream[0], *stream]):
         for second in range(1, int(entry.arrived_at - earlier.arrived_at) + 1):
-            held.tick(earlier.arrived_at + second)
-            save_if_due(earlier.arrived_at + second)
+            take_over_if_due(now := earlier.arrived_at + second)
+            client.config_set("maxmemory", int(bool(is_full and is_full(now))))
+            held.tick(now)
+            save_if_due(now)
+            client.config_set("maxmemory", 0)
+        take_over_if_due(entry.arrived_at)
         client.xadd(lease.keys.batches, {"batch": entry.data}, entry.id)
         held.feed([entry])
         save_if_due(entry.arrived_at)

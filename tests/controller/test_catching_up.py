@@ -235,13 +235,13 @@ def test_a_past_that_was_copied_before_a_long_outage_is_copied_anew_after_it(sce
 def test_a_silent_job_gives_a_full_redis_back_what_was_kept_for_a_successor(scene, client):
     scene.held.save()
     assert client.xlen(scene.keys.batches) > 30
-    scene.run(10, cut_off=NODES)
-    client.config_set("maxmemory", 1)
-    try:
-        scene.held.save()
-    finally:
-        client.config_set("maxmemory", 0)
-    assert client.xlen(scene.keys.batches) == 1
+    scene.fill_redis(10)
+    assert client.xlen(scene.keys.batches) == 14 and scene.held.lease.healthy_past()
+    scene.fill_redis(112)
+    assert client.xlen(scene.keys.batches) == 1 and not scene.held.lease.healthy_past()
+    scene.run(5)
+    scene.fill_redis(10)
+    assert scene.held.lease.healthy_past()
 
 
 def test_a_successor_has_the_healthy_past_of_a_job_that_has_long_been_a_little_slow(scene):

@@ -49,6 +49,15 @@ class Scene:
             if self.sent and not reachable:  # No worker holds a job before its first batch.
                 self.held.tick(self.job.now + self.redis_clock_error)
 
+    def fill_redis(self, seconds):
+        """It takes no batch for so long, and the job is then saved."""
+        self.run(seconds, cut_off=self._nodes)
+        self._client.config_set("maxmemory", 1)
+        try:
+            self.held.save()
+        finally:
+            self._client.config_set("maxmemory", 0)
+
     def deliver(self, batch, made_at):
         now = self.job.now + 0.01
         waited = max(now - made_at - self.transit, 0)

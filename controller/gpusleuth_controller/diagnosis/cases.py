@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusleuth_controller.diagnosis.samples import busy_ns
-from gpusleuth_controller.diagnosis.slowdowns import Slowdown
+from gpusleuth_controller.diagnosis.slowdowns import Reference, Slowdown
 from gpusleuth_controller.diagnosis.stretches import TICK, Stretch
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_core.batches import SECOND_NS, Step
@@ -127,8 +127,15 @@ class Case:
     def before(self) -> Stretch:
         if self.peer:
             return Stretch(self.peer, self.slowdown.start, self.slowdown.end, self.kind)
-        healthy = self.slowdown.reference
+        return self._stretch(self._healthy)
+
+    def _stretch(self, healthy: Reference) -> Stretch:
         return Stretch(self.trail, healthy.start, healthy.end, self.kind, healthy.spans)
+
+    @cached_property
+    def _healthy(self) -> Reference:
+        healthy = self.slowdown.reference
+        return healthy.earlier if healthy.earlier and not self._stretch(healthy).steps else healthy
 
     @property
     def has_baseline(self) -> bool:
@@ -228,8 +235,8 @@ class Case:
 
     def correlation(self, signal: Signal) -> float | None:
         """How closely step times follow a 100 Hz signal, from healthy to slow, at the best lag."""
-        healthy_until = min(self.slowdown.reference.end, self.slowdown.start)
-        spans = self.slowdown.reference.spans
+        healthy_until = min(self._healthy.end, self.slowdown.start)
+        spans = self._healthy.spans
         lead_in = Stretch(self.trail, healthy_until - _LEAD_IN, healthy_until, self.kind, spans)
         healthy = _in_groups(lead_in)
         groups = healthy + _in_groups(self.during)

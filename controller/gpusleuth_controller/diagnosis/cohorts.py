@@ -21,9 +21,10 @@ from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
 from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Sensitivity
 from gpusleuth_controller.diagnosis.wording import status_of
 from gpusleuth_core.batches import JobId, Step
-from gpusleuth_core.findings import Cause, Finding, Status, Symptom, resource_name
+from gpusleuth_core.findings import Cause, Culprit, Finding, Status, Symptom, resource_name
 
 _HISTORY_SECONDS = 20.0
+_LATE_SECONDS = 2.0
 _SPELLS_SECONDS = 180.0
 _EVALUATION_SECONDS = 120.0  # For which a slowdown of training is taken to go on unseen.
 
@@ -62,6 +63,8 @@ class Cohort(msgspec.Struct):
         if detector.is_young:
             sample = msgspec.structs.replace(sample, held=held_share(sample, kind, ranks))
         detector.add(sample)
+        if len(_heard(ranks, sample.end)) < ranks[0].latest.world_size * ranks[0].communicates:
+            detector.unheard_at = sample.end
         if self.incident is None:
             return self._look_for_incident(kind, ranks, now, bar)
         if kind == self.incident.kind:
@@ -92,6 +95,7 @@ class Cohort(msgspec.Struct):
         steps = [sample.period for detector in detectors for sample in detector.recent[-3:]]
         references = [r for d in detectors if d.is_ready for r in (d.usual, d.best)]
         references += [self.incident.reference] if self.incident else []
+        references += [each.earlier for each in references if each.earlier]
         history = max(_HISTORY_SECONDS, 15 * max(steps, default=0))
         return [
             (now - history, now),
@@ -149,11 +153,27 @@ class Cohort(msgspec.Struct):
             is_explained = charge and (charge.is_measured or charge.cause is known.cause)
             goes_on = is_explained or _still_slow_without_cause(incident, verdict, bar)
             status = self._status(verdict, ranks) if charge or verdict.case.has_baseline else known
-            is_superseded = bool(goes_on) and incident.is_another(status)
+            is_elsewhere = False
+            if known.cause is not Cause.UNKNOWN and detector.unheard_at == slowdown.end:
+                if _is_out_of_sight(known.culprit, ranks, slowdown):
+                    # The other ranks cannot refute it, and a cause of their own is a new incident.
+                    is_elsewhere = bool(charge and charge.is_measured and charge.is_local)
+                    status = known
+                else:  # So is slowness that goes on without its cause, which may be out of sight.
+                    is_elsewhere = status.cause is Cause.UNKNOWN and bool(known.culprit.node)
+            is_superseded = bool(goes_on) and (is_elsewhere or incident.is_another(status))
             if goes_on and not is_superseded:
                 return incident.goes_on(slowdown, status, gpus_of(ranks), now)
         is_over = incident.has_recovered(slowdown.end, is_superseded=is_superseded)
         return self.close(now) if is_over else None
+
+
+def _heard(ranks: Sequence[Trail], at: float) -> list[Trail]:
+    return [trail for trail in ranks if trail.frames[-1].end > at - _LATE_SECONDS]
+
+
+def _is_out_of_sight(culprit: Culprit, ranks: Sequence[Trail], slowdown: Slowdown) -> bool:
+    return bool(culprit.node) and all(t.node != culprit.node for t in _heard(ranks, slowdown.end))
 
 
 def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:

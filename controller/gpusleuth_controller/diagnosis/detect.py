@@ -22,6 +22,7 @@ _FIRST_FIT_SAMPLES, _FIRST_FIT_SECONDS = 10, 7.0
 _LONGEST_REFIT_INTERVAL = 60  # Samples.
 _SAMPLES_KEPT = 400
 _BASELINE_SECONDS = 10.0
+_AWAITED = 600.0  # Seconds for which an unheard rank keeps the baseline that it was last in.
 _SETTLING_SECONDS = 2.0  # A sample is learned only once it cannot be the start of an incident.
 _NEW_NORMAL_SECONDS, _NEW_NORMAL_SAMPLES = 30.0, 10  # For slowness that has become no finding.
 _OUTLIER = 3.0
@@ -57,6 +58,7 @@ class Detector(msgspec.Struct):
     unfitted: int = 0  # Samples that were learned since a fit was last due.
     # Only a slowdown with no cause is compared with the modes, so a fit waits for one.
     owes_fit: bool = False
+    unheard_at: float = 0.0  # The latest sample that lacked some of the ranks.
 
     @property
     def is_ready(self) -> bool:
@@ -181,15 +183,21 @@ class Detector(msgspec.Struct):
         if self.unfitted >= interval and end - self.learned[0].start >= _FIRST_FIT_SECONDS:
             self.owes_fit, self.unfitted = True, 0
         if self.is_ready:
-            self.usual = _baseline(self.learned)
+            self._renew_usual()
             if self.usual.pace <= self.best.pace or end - self.best.end > _BEST_KEPT_SECONDS:
                 self.best = self.usual
+
+    def _renew_usual(self) -> None:
+        earlier, self.usual = self.usual.earlier or self.usual, _baseline(self.learned)
+        if self.usual.start < self.unheard_at and 0 < self.usual.end - earlier.end < _AWAITED:
+            self.usual = msgspec.structs.replace(self.usual, earlier=earlier)
 
     def set_aside(self, slowdown: Slowdown) -> None:
         """Makes the recent samples those of the incident, and unlearns any of them."""
         healthy = [sample for sample in self.learned if sample.start < slowdown.start]
         if len(healthy) >= _FIRST_FIT_SAMPLES:
-            self.learned, self.usual = healthy, _baseline(healthy)
+            self.learned = healthy
+            self._renew_usual()
         self.recent = list(slowdown.samples)
 
     def _cleared_until(self, end: float) -> float:

@@ -15,6 +15,7 @@ from gpusleuth_controller.diagnosis.clocks import Clocks
 from gpusleuth_controller.diagnosis.cohorts import Cohort
 from gpusleuth_controller.diagnosis.hangs.watch import HangWatch
 from gpusleuth_controller.diagnosis.hardware import HardwareWatch
+from gpusleuth_controller.diagnosis.healthy_past import HealthyPast, Span, baselines, next_baselines
 from gpusleuth_controller.diagnosis.kernel_watch import KernelWatch
 from gpusleuth_controller.diagnosis.paces import RankPace, paces_later, paces_of
 from gpusleuth_controller.diagnosis.roster import TOGETHER, Roster, cohort_key
@@ -29,7 +30,7 @@ _STATE_VERSION = 1
 _COHORT_SILENCE = 30.0
 _MODEL_KEPT_SECONDS = 600.0  # Of a lone rank, whose agent may be being replaced.
 _TICK_INTERVAL = 0.45
-_SHORTEST_STOP, _SHORTEST_BASELINE = 2.0, 4.0
+_SHORTEST_STOP = 2.0
 _RANKS_TICKED_PER_SECOND = 8192  # In a hang, a tick looks closely at each.
 _SILENT = "Its ranks have ended or stopped reporting."
 _ENDED = "It was still so when the job ended or was no longer watched."
@@ -111,15 +112,23 @@ class Diagnoser:
 
     def healthy_at(self, after: float) -> float:
         """When the signals begin with which a new slowdown would be compared, if after that."""
-        starts = []
-        for cohort in (c for c in self._state.cohorts.values() if not c.incident):
-            detectors = cohort.detectors.values()
-            if cohort.is_ready:
-                usual = max((d.usual for d in detectors), key=lambda each: each.end)
-                starts.append(usual.end - max(_SHORTEST_BASELINE, 1.5 * usual.pace))
-            else:  # Its first baseline will be made of all that it has.
-                starts += [first.start for d in detectors for first in (d.learned or d.recent)[:1]]
+        cohorts = (cohort for cohort in self._state.cohorts.values() if not cohort.incident)
+        starts = (span.needed_from for cohort in cohorts for span in next_baselines(cohort))
         return min((start for start in starts if start > after), default=inf)
+
+    def baselines_before(self, moment: float) -> dict[str, list[Span]]:
+        """By cohort, those that the batches from then on do not give."""
+        older = (
+            (key, [span for span in baselines(cohort) if span.needed_from < moment])
+            for key, cohort in self._state.cohorts.items()
+        )
+        return {key: spans for key, spans in older if spans}
+
+    def healthy_past(self, spans: Mapping[str, list[Span]]) -> bytes:
+        """The raw signals of these baselines, for `inherit`."""
+        trails = self._roster.present()
+        wanted = {trail: own for trail in trails if (own := spans.get(cohort_key(trail)))}
+        return self._roster.past.pack(wanted, [span for own in spans.values() for span in own])
 
     def tune(self, sensitivity: str = "normal", muted: Collection[Cause] = ()) -> None:
         """It is not part of a snapshot."""
@@ -174,6 +183,10 @@ class Diagnoser:
         cohorts = (self._state.cohorts.get(key) for key in {TOGETHER, *map(cohort_key, trails)})
         expected = max((trail.latest.world_size for trail in trails), default=0)
         return Coverage(len(trails), expected or None, any(c and c.is_ready for c in cohorts))
+
+    def inherit(self, healthy_past: bytes) -> None:
+        """Before `recall`."""
+        self._roster.past = HealthyPast(healthy_past)
 
     def recall(self, batches: Iterable[FeatureBatch]) -> None:
         """Takes the raw signals back from batches that were fed before the snapshot."""

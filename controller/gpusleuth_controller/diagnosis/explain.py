@@ -198,6 +198,8 @@ def _settle(
 ) -> Verdict:
     """`cases` are those that were examined, of so many ranks."""
     charges.sort(key=lambda pair: _standing(pair[1]), reverse=True)
+    if lacks_ranks := ranks < cases[0].trail.latest.world_size:
+        charges = [(c, k) for c, k in charges if not (_is_loose(k) and _waits_too(c))]
     convictions = _convictions(charges)
     if convictions:
         case, best = convictions[0]
@@ -205,12 +207,13 @@ def _settle(
         alike = [(c, k) for c, k in convictions if (k.cause, k.depth) == (best.cause, best.depth)]
         guilty = [c for c, k in alike if k.explained > comparable]
         culprit = culprit_in_common([c.trail for c in (guilty if best.is_local else case.cohort)])
-        if not best.is_local and ranks < case.trail.latest.world_size:
+        if lacks_ranks and not best.is_local:
             culprit = Culprit()  # What those in sight have in common means nothing.
         if culprit.node:
             culprit = replace(culprit, nic=best.nic, gpu=best.gpu if len(guilty) == 1 else None)
         verdict = Verdict(case, culprit, bool(suspects), best, _stated(_confidence(best)), [])
     else:
+        suspects = [suspect for suspect in suspects if not (lacks_ranks and _waits_too(suspect))]
         culprit = culprit_in_common([suspect.trail for suspect in suspects])
         likeliest = suspects[0] if suspects else max(cases, key=lambda c: c.extra_computing() or 0)
         confidence = 50 if suspects else 30
@@ -218,6 +221,15 @@ def _settle(
     hidden = sorted(_hidden_faults(cases) if suspects else [], key=_standing, reverse=True)
     alternatives = _alternatives(verdict, [*(k for _, k in charges), *hidden])
     return verdict._replace(alternatives=alternatives, also=next(iter(hidden), None))
+
+
+def _is_loose(charge: Charge) -> bool:
+    return charge.is_local and charge.depth <= Depth.PHASE
+
+
+def _waits_too(case: Case) -> bool:
+    """Then a rank that is out of sight may be slower still."""
+    return case.extra_waiting() > _SMALLEST_PART * case.slowdown.lost_per_step
 
 
 def _alternatives(verdict: Verdict, charges: Sequence[Charge]) -> list[Alternative]:

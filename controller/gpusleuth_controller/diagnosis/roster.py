@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from gpusleuth_controller.diagnosis.clues import Clues, clue_kinds
 from gpusleuth_controller.diagnosis.frames import Window
+from gpusleuth_controller.diagnosis.healthy_past import HealthyPast
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_core.batches import SECOND_NS, FeatureBatch
 from gpusleuth_core.columns import columns_of
@@ -12,6 +13,7 @@ from gpusleuth_core.columns import columns_of
 TOGETHER = "job"  # The cohort of all ranks that communicate.
 _RANK_SILENCE = 10.0
 _REMEMBERED_SECONDS = 25.0
+_AWAITED_SECONDS = 600.0
 _TIDYING_INTERVAL = 2.0
 _Parts = columns_of(FeatureBatch, "ranks")
 
@@ -27,6 +29,7 @@ class Roster:
         self.departed: list[Trail] = []
         self._present: list[Trail] | None = None
         self._tidied_at = 0.0
+        self.past = HealthyPast()
 
     def present(self) -> list[Trail]:
         """The same list until someone comes or goes."""
@@ -59,6 +62,8 @@ class Roster:
                 self.stepping.pop(earlier_key, None)
             if trail.has_stepped:
                 self.stepping[key][trail] = None
+                if self.past:
+                    self.past.give_back(trail)
         return list(trails.values())
 
     def tidy(self, now: float, needed: Callable[[str, float], list[tuple[float, float]]]) -> None:
@@ -70,11 +75,13 @@ class Roster:
         for trail in self.present():
             if now - trail.heard_at > _RANK_SILENCE:
                 self._remove(trail)
+                self.past.keep(trail)
                 continue
             key = (cohort_key(trail), trail.frames[-1].end)
             if key not in spans:
                 spans[key] = needed(*key)
             trail.keep(*spans[key])
+        self.past.forget(before=now - _AWAITED_SECONDS)
         self.departed = [t for t in self.departed if now - t.heard_at < _REMEMBERED_SECONDS]
 
     def _remove(self, trail: Trail) -> None:

@@ -35,6 +35,7 @@ class Reference(msgspec.Struct, frozen=True):
     spread: float = 0.0  # The standard deviation of log pace.
     # Between start and end, without incidents, checkpoints and other kinds of step.
     spans: tuple[tuple[float, float], ...] = ()
+    earlier: "Reference | None" = None  # For the ranks whose agent was away during this one.
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Reference":

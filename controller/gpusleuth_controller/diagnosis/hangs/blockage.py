@@ -6,7 +6,13 @@ the cause is unknown, and a transfer that is merely long is no hang while its by
 
 from collections.abc import Sequence
 
-from gpusleuth_controller.diagnosis.hangs.reasons import Reason, is_waiting, lately, names
+from gpusleuth_controller.diagnosis.hangs.reasons import (
+    Reason,
+    is_waiting,
+    lately,
+    may_be_waiting,
+    names,
+)
 from gpusleuth_controller.diagnosis.screening import spread
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_core.findings import Cause
@@ -41,7 +47,9 @@ def blockage(
     ranks: Sequence[Trail], since: float, overdue: float, *, is_known: bool = False
 ) -> Reason | None:
     """`overdue` is the silence, in units of what makes a hang. `is_known`: it has a finding."""
-    if len(ranks) < 2 or not all(map(is_waiting, ranks)):
+    if len(ranks) < 2 or not any(map(is_waiting, ranks)):
+        return None
+    if not all(may_be_waiting(trail, since) for trail in ranks):
         return None
     stuck = "every rank waits in a collective that cannot complete"
     if links := {trail: link for trail in ranks if (link := _downed_link(trail, since))}:

@@ -27,6 +27,12 @@ def lately(trail: Trail, seconds: float = _LATELY) -> Stretch:
     return Stretch(trail, end - seconds, end, kind=0)
 
 
+def may_be_waiting(trail: Trail, since: float) -> bool:
+    """If it was unheard as the job stopped, the call that it then entered is not known."""
+    start, end = trail.unheard
+    return is_waiting(trail) or (start <= since < end and not is_stopped(trail))
+
+
 def is_stopped(trail: Trail) -> bool:
     return trail.progress.is_stopped
 

@@ -15,6 +15,7 @@ from gpusleuth_controller.diagnosis.hangs.reasons import (
     is_stopped,
     is_waiting,
     lately,
+    may_be_waiting,
     names,
     whereabouts,
 )
@@ -67,10 +68,10 @@ def _is_behind(trail: Trail, furthest: dict[tuple[str, str], int]) -> bool:
     return any(number < furthest[group] for group, number in trail.progress.entered.items())
 
 
-def stall(ranks: Sequence[Trail], silence: float) -> Reason | None:
+def stall(ranks: Sequence[Trail], since: float, silence: float) -> Reason | None:
     living = [trail for trail in ranks if not trail.progress.exit]
     waiting = dict.fromkeys(filter(is_waiting, living))
-    absent = [trail for trail in living if trail not in waiting]
+    absent = [trail for trail in living if not may_be_waiting(trail, since)]
     furthest: dict[tuple[str, str], int] = {}
     for trail in living:
         for group, number in trail.progress.entered.items():

@@ -142,7 +142,7 @@ class HangWatch(msgspec.Struct):
         living = [trail for trail in ranks if not trail.progress.exit]
         if exits or any(now - trail.heard_at > _STALE for trail in living):
             return None
-        if reason := mismatch(ranks) or stall(ranks, silence):
+        if reason := mismatch(ranks) or stall(ranks, self.moved_at, silence):
             return reason
         if len(ranks) < gpus_of(ranks):
             return None
