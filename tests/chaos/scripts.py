@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
+from gpusleuth_controller.diagnosis.explain import SLOW_THE_LOADER
 from gpusleuth_core.batches import SECOND_NS, Arrival, FeatureBatch, JobId
 from gpusleuth_core.findings import Cause, Symptom, seconds_of
 from gpusleuth_core.recordings import read_recording
@@ -101,10 +102,12 @@ def compare(expected, shift, published, absences=(), nodes=None):
         blames = [(s.cause, s.culprit.rank, nodes and s.culprit.node) for s in found]
         if truth in blames:
             return "right" if is_timely(wanted, found[blames.index(truth)]) else "mistimed"
+        # A finding may begin with where the time went, and say why a few seconds later.
+        vague = Cause.UNKNOWN, None, *[Cause.DATA_LOADER_STALL] * (wanted.cause in SLOW_THE_LOADER)
         for blame in blames:
-            if any(b not in (t, Cause.UNKNOWN, None) for b, t in zip(blame, truth, strict=True)):
+            if any(b not in (t, *vague) for b, t in zip(blame, truth, strict=True)):
                 return "misblamed"
-        if is_unmeasured(wanted.started_at, wanted.detected_at):
+        if is_unmeasured(wanted.started_at, wanted.diagnosed_at or wanted.detected_at):
             return UNCOVERED
         return "vaguer" if found else "lost"
 

@@ -76,6 +76,11 @@ CASES = {
         [Outage(10, {0: 33, 1: 34}, is_redis_full=True), Outage(59, {0: 83, 1: 84})],
         82,
     ),
+    "an imbalance goes on while a node is cut off": (
+        "sharded",
+        [Outage(11.513, {0: 93.524, 1: 94.977}), Outage(107.417, {0: 124.862})],
+        89.987,
+    ),
     "taken over while Redis is full": (
         "pipeline",
         [Outage(10, {0: 33, 1: 34}, is_redis_full=True)],

@@ -21,7 +21,7 @@ from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
 from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Sensitivity
 from gpusleuth_controller.diagnosis.wording import status_of
 from gpusleuth_core.batches import JobId, Step
-from gpusleuth_core.findings import Cause, Culprit, Finding, Status, Symptom, resource_name
+from gpusleuth_core.findings import Cause, Finding, Status, Symptom, resource_name
 
 _HISTORY_SECONDS = 20.0
 _LATE_SECONDS = 2.0
@@ -155,12 +155,9 @@ class Cohort(msgspec.Struct):
             status = self._status(verdict, ranks) if charge or verdict.case.has_baseline else known
             is_elsewhere = False
             if known.cause is not Cause.UNKNOWN and detector.unheard_at == slowdown.end:
-                if _is_out_of_sight(known.culprit, ranks, slowdown):
-                    # The other ranks cannot refute it, and a cause of their own is a new incident.
-                    is_elsewhere = bool(charge and charge.is_measured and charge.is_local)
-                    status = known
-                else:  # So is slowness that goes on without its cause, which may be out of sight.
-                    is_elsewhere = status.cause is Cause.UNKNOWN and bool(known.culprit.node)
+                status, is_elsewhere = _with_ranks_unheard(known, status, verdict, ranks)
+                is_unchanged = slowdown.ratio > incident.ratio**0.75
+                goes_on = goes_on or (known.cause is Cause.WORKLOAD_IMBALANCE and is_unchanged)
             is_superseded = bool(goes_on) and (is_elsewhere or incident.is_another(status))
             if goes_on and not is_superseded:
                 return incident.goes_on(slowdown, status, gpus_of(ranks), now)
@@ -172,8 +169,18 @@ def _heard(ranks: Sequence[Trail], at: float) -> list[Trail]:
     return [trail for trail in ranks if trail.frames[-1].end > at - _LATE_SECONDS]
 
 
-def _is_out_of_sight(culprit: Culprit, ranks: Sequence[Trail], slowdown: Slowdown) -> bool:
-    return bool(culprit.node) and all(t.node != culprit.node for t in _heard(ranks, slowdown.end))
+def _with_ranks_unheard(
+    known: Status, status: Status, verdict: Verdict, ranks: Sequence[Trail]
+) -> tuple[Status, bool]:
+    """What an open finding should say, and whether the slowness is now another incident's."""
+    nodes = {trail.node for trail in _heard(ranks, verdict.case.slowdown.end)}
+    node, charge = known.culprit.node, verdict.charge
+    if node and node not in nodes:  # The other ranks cannot refute it.
+        return known, bool(charge and charge.is_measured and charge.is_local)
+    if status.cause is not Cause.UNKNOWN:
+        return status, False
+    # Its cause has gone, and the next may be out of sight. An imbalance shows only beside peers.
+    return known, bool(node) and known.cause is not Cause.WORKLOAD_IMBALANCE
 
 
 def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
