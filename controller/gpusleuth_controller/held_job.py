@@ -112,6 +112,7 @@ class HeldJob:
     def _set_clocks(self, now: float) -> None:
         # Redis's times: of the last batch, the latest told to diagnosis, and the latest withheld.
         self._arrived_at = self._clock = self._withheld_until = self._shown_at = now
+        self._silence, self._backlog_at = 0.0, -inf
         self._second_look = SecondLook(self._tally.room)
         self._catch_up = CatchUp(self._second_look.keep_late)
         self._shelved: _Shelved | None = None
@@ -156,7 +157,10 @@ class HeldJob:
                 list(self.lease.diagnosed(self.cursor)),
                 self.lease.read_past(self.cursor),
             )
-            self._attempt(partial(self._diagnoser.inherit, self.lease.healthy_past()))
+            try:
+                self._diagnoser.inherit(self.lease.healthy_past())
+            except ValueError as error:
+                log.warning("Going on without the healthy past of %s: %s.", self._label, error)
             entries, self._has_recalled = chain(earlier, filter(self._was_diagnosed, later)), True
             self._attempt(partial(self._diagnoser.recall, map(self._recalled, entries)))
 
@@ -167,6 +171,8 @@ class HeldJob:
         weed_ranks(batch := FeatureBatch.FromString(entry.data))
         # It may have lain in a socket, which only the snapshot's clocks can still show.
         unhindered = self._diagnoser.end_of(batch) + waited(batch)
+        if entry.arrived_at - unhindered + waited(batch) > LATE_SECONDS:
+            self._backlog_at = entry.arrived_at
         self._catch_up.recall(batch, min(entry.arrived_at, unhindered))
         return batch
 
@@ -191,7 +197,9 @@ class HeldJob:
             self._set_clocks(0.0)
             self._arrived_at = entry.arrived_at
         self._tally.batches += 1
-        self.is_cut_off = self.is_cut_off and waited(batch) > LATE_SECONDS
+        self._silence, is_late = 0.0, waited(batch) > LATE_SECONDS
+        self._backlog_at = entry.arrived_at if is_late else self._backlog_at
+        self.is_cut_off = self.is_cut_off and is_late
         is_whole = self._vet(batch)
         self.view.note(batch)
         released = self._catch_up.add(batch, len(entry.data), entry.arrived_at, self.cursor)
@@ -255,7 +263,7 @@ class HeldJob:
         self._feed_timed(self._catch_up.release(now))
         self._look_again_if_due(now)
         self._note_position()
-        silence = now - self._arrived_at
+        silence = self._silence = max(now - self._arrived_at, 0)
         self._is_unheard = silence > _UNCOVERED_SECONDS
         if self.batches_held:
             return
@@ -332,14 +340,15 @@ class HeldJob:
         active = [finding.name for finding in self._diagnoser.findings]
         snapshot = self._diagnoser.snapshot()
         # Time passes for a silent job too, or a full Redis would never get its room back.
-        now, diagnoser = max(self._arrived_at, self._withheld_until), self._diagnoser
+        now, diagnoser = self._arrived_at + self._silence, self._diagnoser
         # Where there is room, it does not: a backlog goes on from where diagnosis stands.
         healthy_at = diagnoser.healthy_at(after=self._clock - _LONGEST_RECALL_SECONDS)
         needed_from = min(healthy_at, self._clock - _ROLL_CALL_SECONDS)
-        is_long_silent = now - self._arrived_at > _SPARED_SECONDS
-        last_words = inf if is_long_silent else self._clock - _LAST_WORDS_SECONDS
+        is_long_silent = self._silence > _SPARED_SECONDS
+        # Minutes of a backlog come within seconds, and none of that is spared.
+        last_words = max(self._clock - _LAST_WORDS_SECONDS, self._backlog_at)
         legacy = Legacy(
-            min(now - RECALLED_SECONDS, last_words),
+            min(now - RECALLED_SECONDS, inf if is_long_silent else last_words),
             needed_from,
             diagnoser.has_stopped,
             self.cursor,

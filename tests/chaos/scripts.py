@@ -107,7 +107,7 @@ def compare(expected, shift, published, absences=(), nodes=None):
         for blame in blames:
             if any(b not in (t, *vague) for b, t in zip(blame, truth, strict=True)):
                 return "misblamed"
-        if is_unmeasured(wanted.started_at, wanted.diagnosed_at or wanted.detected_at):
+        if is_unmeasured(wanted.started_at, (found and wanted.diagnosed_at) or wanted.detected_at):
             return UNCOVERED
         return "vaguer" if found else "lost"
 

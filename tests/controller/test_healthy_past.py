@@ -2,13 +2,15 @@
 
 # ruff: noqa: F811
 
+import itertools
+
 import pytest
 
 from gpusleuth_controller.diagnosis import healthy_past
 from gpusleuth_controller.diagnosis.healthy_past import HealthyPast, Span
 from gpusleuth_controller.held_job import HeldJob
 from support.paths import ROOT
-from support.scenes import client, scene  # noqa: F401
+from support.scenes import NODES, client, scene  # noqa: F401
 
 EVER = [Span(0, 0, 1e10)]
 
@@ -50,19 +52,57 @@ def test_it_is_bounded(scene, monkeypatch):
     assert past.pack({}, EVER) == whole
     monkeypatch.setattr(healthy_past, "_MOST_FRAMES", 16)
     assert 0 < len(past.pack({}, EVER)) < len(whole) / 2
-    monkeypatch.setattr(healthy_past, "_MOST_FRAMES", 15)
-    assert past.pack({}, EVER) == b""
+    monkeypatch.setattr(healthy_past, "_MOST_RANKS", 1)
+    trails = scene.held._diagnoser.ranks()
+    assert past.pack(dict.fromkeys(trails, EVER), EVER) == b""
+    past = HealthyPast()
+    for trail in trails:
+        past.keep(trail)
+    assert b"node-0" not in past.pack({}, EVER) and b"node-1" in past.pack({}, EVER)
 
 
-def test_an_unreadable_one_costs_nothing_else(scene, caplog):
+@pytest.mark.parametrize(
+    ("stored", "reason"), [(b"\xc1", "unreadable"), (b"\x92\x02\x00", "unknown version 2")]
+)
+def test_an_unreadable_or_later_one_costs_nothing_else(scene, caplog, stored, reason):
     scene.held.save()
-    scene.held.lease.leave_healthy_past(b"\xc1")
+    scene.held.lease.leave_healthy_past(stored)
     take_over(scene)
     scene.job.ranks[1].data = 0.2
     scene.run(20)
     assert scene.story() == [("Active", "Slowdown", "DataLoaderStall", 1)]
-    assert "skipped an input" in caplog.text
-    caplog.clear()
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("rest", [0, 0.5])
+def test_a_backlog_that_fills_redis_is_not_spared(scene, client, rest):
+    scene.run(300, cut_off=NODES)
+    backlogs = [scene.backlogs.pop(node) for node in NODES]
+    for pair in itertools.islice(zip(*backlogs, strict=True), round(600 * (1 - rest))):
+        scene.job.now += 0.002
+        for batch, made_at in pair:
+            scene.deliver(batch, made_at)
+    scene.fill_redis(10)
+    assert client.xlen(scene.keys.batches) < 16
+
+
+def test_ranks_keep_their_past_through_a_quick_restart_of_their_agents(scene):
+    scene.job.restart_agents()
+    scene.job.ranks[1].data, scene.job.is_stalled = 0.2, True
+    scene.run(1)
+    scene.job.is_stalled = False
+    scene.run(20)
+    assert scene.story() == [("Active", "Slowdown", "DataLoaderStall", 1)]
+
+
+@pytest.mark.parametrize("speed", [1, 0.8])
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_rank_that_returns_has_the_baseline_that_it_was_last_in(scene, speed, culprit):
+    scene.job.speed = speed
+    scene.run(120, dead=["node-1"])
+    scene.job.ranks[culprit].data = 0.15
+    scene.run(10)
+    assert scene.story() == [("Active", "Slowdown", "DataLoaderStall", culprit)]
 
 
 def test_a_stored_one_still_opens_whole():

@@ -2,7 +2,7 @@ import pytest
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.findings import Cause, Phase, Severity, Symptom
-from gpusleuth_core.signals import cuda, host, kernel_log, network, python, scheduler, steps
+from gpusleuth_core.signals import cuda, gloo, host, kernel_log, network, python, scheduler, steps
 from support.simulated_job import JOB, SimulatedJob
 
 
@@ -38,6 +38,34 @@ def test_the_rank_that_never_came_is_named_with_its_stack_and_the_collective(sta
     assert (status.cause, status.culprit.rank) == (Cause.RANK_STALLED, 2)
     assert "all_reduce of 4,096 bytes (number 100 in group 0)" in status.summary
     assert "acquire (lock.py:7) < train (train.py:40)" in status.chain[0]
+
+
+def unheard_as_it_stops(job, diagnoser, gaps=1):
+    findings = []
+    for _ in range(gaps):
+        job.silent_nodes, job.ranks[2].calls, job.ranks[3].calls = {"node-1"}, [], []
+        findings += job.feed(diagnoser, 3)
+        job.silent_nodes = set()
+        findings += job.feed(diagnoser, 1)
+    return findings
+
+
+@pytest.mark.parametrize("gaps", [1, 2])
+def test_neither_an_unheard_rank_nor_the_network_is_blamed_on_a_guess(stalled, gaps):
+    job, diagnoser = stalled(2)
+    job.ranks[0].signals = {network.RETRANSMITS: 1}
+    status = hang(unheard_as_it_stops(job, diagnoser, gaps) + job.feed(diagnoser, 30))
+    assert (status.cause, status.culprit.rank) == (Cause.UNKNOWN, None)
+    assert "rank 2 on node-1 (and 1 more) was not being watched" in status.summary
+
+
+def test_an_unheard_rank_is_named_once_its_own_counter_shows_it_behind(stalled):
+    job, diagnoser = stalled(2)
+    unheard_as_it_stops(job, diagnoser)
+    for rank, count in ((2, 99), (3, 100)):
+        job.ranks[rank].signals = {(gloo.COLLECTIVES_ENTERED, "0"): count}
+    status = hang(job.feed(diagnoser, 12))
+    assert (status.cause, status.culprit.rank) == (Cause.RANK_STALLED, 2)
 
 
 def test_it_survives_a_snapshot_and_resolves_when_steps_resume(stalled):

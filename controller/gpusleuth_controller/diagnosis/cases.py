@@ -134,8 +134,16 @@ class Case:
 
     @cached_property
     def _healthy(self) -> Reference:
-        healthy = self.slowdown.reference
-        return healthy.earlier if healthy.earlier and not self._stretch(healthy).steps else healthy
+        """The same for all ranks, or a pace that has moved would seem to have moved for one."""
+        latest = self.slowdown.reference
+        is_missed = latest.earlier and any(case._missed_the_latest for case in (self, *self.cohort))
+        return latest.earlier if latest.earlier and is_missed else latest
+
+    @cached_property
+    def _missed_the_latest(self) -> bool:
+        latest = self.slowdown.reference
+        has_earlier = latest.earlier and self._stretch(latest.earlier).steps
+        return bool(has_earlier and not self._stretch(latest).steps)
 
     @property
     def has_baseline(self) -> bool:

@@ -185,7 +185,7 @@ class Diagnoser:
         return Coverage(len(trails), expected or None, any(c and c.is_ready for c in cohorts))
 
     def inherit(self, healthy_past: bytes) -> None:
-        """Before `recall`."""
+        """Before `recall`. Raises ValueError for anything but what `healthy_past` gave."""
         self._roster.past = HealthyPast(healthy_past)
 
     def recall(self, batches: Iterable[FeatureBatch]) -> None:

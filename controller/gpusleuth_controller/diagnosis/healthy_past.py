@@ -16,9 +16,10 @@ from gpusleuth_controller.diagnosis.step_sums import sums_of
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_core.batches import SECOND_NS, Rank
 
+_VERSION = 1
 _SHORTEST_SECONDS, _WHOLE_SECONDS = 4.0, 10.0
 _MOST_FRAMES = 8192  # Of all ranks together, which is a few megabytes.
-_FEWEST_FRAMES = 8  # Of each rank.
+_MOST_RANKS = 1024
 _RankKey = tuple[str, int]  # Its node and pid.
 
 
@@ -63,12 +64,22 @@ class _Stored(msgspec.Struct):
     ranks: dict[int, tuple[bytes, float]] = {}  # By pid: its frame's `packed` and `blocked`.
 
 
+def _decode(data: bytes) -> list[_Stored]:
+    try:
+        version, batches = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
+        if version != _VERSION:
+            raise ValueError(f"it is of unknown version {version}")
+        return msgspec.msgpack.decode(batches, type=list[_Stored])
+    except msgspec.DecodeError as error:
+        raise ValueError(f"it is unreadable ({error})") from error
+
+
 class HealthyPast:
     """Frames that wait for their ranks: from a predecessor, or from before an agent went away."""
 
     def __init__(self, data: bytes = b"") -> None:
         self._waiting: dict[_RankKey, list[Frame]] = {}
-        for each in msgspec.msgpack.decode(data, type=list[_Stored]) if data else ():
+        for each in _decode(data) if data else ():
             window = Window(each.start_ns, each.end_ns, each.shared, each.has_events)
             start, end = (ns / SECOND_NS + each.offset for ns in (each.start_ns, each.end_ns))
             for pid, (packed, blocked) in each.ranks.items():
@@ -81,9 +92,13 @@ class HealthyPast:
         return bool(self._waiting)
 
     def keep(self, trail: Trail) -> None:
+        if trail.progress.exit or not trail.has_stepped:
+            return
         for frame in trail.frames:
             frame.opened = frame.window.opened = None
-        self._waiting[_key(trail)] = _merged(trail.frames, self._waiting.get(_key(trail), []))
+        self._waiting[_key(trail)] = _merged(trail.frames, self._waiting.pop(_key(trail), []))
+        if len(self._waiting) > _MOST_RANKS:
+            del self._waiting[next(iter(self._waiting))]
 
     def give_back(self, trail: Trail) -> None:
         """Not before it steps: until then it is in no cohort that would keep them."""
@@ -100,11 +115,13 @@ class HealthyPast:
 
     def pack(self, wanted: Mapping[Trail, list[Span]], spans: list[Span]) -> bytes:
         """The trails' frames in their own spans, and the waiting ones in any `spans`."""
+        if len(wanted) > _MOST_RANKS:
+            return b""
+        spans = _joined(spans)
         chosen = {key: _within(spans, frames) for key, frames in self._waiting.items()}
         for trail, own in wanted.items():
             chosen[_key(trail)] = _merged(_within(own, trail.frames), chosen.get(_key(trail), []))
-        if not chosen or (most := _MOST_FRAMES // len(chosen)) < _FEWEST_FRAMES:
-            return b""
+        most = _MOST_FRAMES // max(sum(map(bool, chosen.values())), 1)
         stored: dict[tuple[float, str], _Stored] = {}
         for (node, pid), frames in chosen.items():
             for frame in frames[-most:]:
@@ -112,7 +129,8 @@ class HealthyPast:
                 times = window.start_ns, window.end_ns, frame.offset
                 batch = _Stored(node, *times, window.data, window.has_events)
                 stored.setdefault((frame.end, node), batch).ranks[pid] = frame.packed, frame.blocked
-        return msgspec.msgpack.encode([stored[key] for key in sorted(stored)]) if stored else b""
+        in_order = [stored[key] for key in sorted(stored)]
+        return msgspec.msgpack.encode((_VERSION, in_order)) if stored else b""
 
 
 def _key(trail: Trail) -> _RankKey:
@@ -121,6 +139,17 @@ def _key(trail: Trail) -> _RankKey:
 
 def _middle(frame: Frame) -> float:
     return (frame.start + frame.end) / 2
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    """Each of a server's replicas has its own, and most of them overlap."""
+    joined: list[Span] = []
+    for span in sorted(spans):
+        if joined and span.start <= joined[-1].end:
+            joined[-1] = joined[-1]._replace(end=max(span.end, joined[-1].end))
+        else:
+            joined.append(span)
+    return joined
 
 
 def _within(spans: list[Span], frames: list[Frame]) -> list[Frame]:

@@ -76,6 +76,7 @@ class Progress:
     unfinished: dict[tuple[object, ...], Call] = field(default_factory=dict)
     latest: dict[tuple[str, str], Call] = field(default_factory=dict)  # In each communicator.
     entered: dict[tuple[str, str], int] = field(default_factory=dict)
+    counted_at: float = 0.0  # When its own counters were last read.
     habits: Counter[tuple[str, str, int]] = field(default_factory=Counter)
     failed: Call | None = None
     stack: str = ""
@@ -109,6 +110,7 @@ class Progress:
                 self.is_stopped = True
             elif signal == gloo.COLLECTIVES_ENTERED.name and 0 <= reading.value < 2**63:
                 self._enter(("gloo", reading.subject), int(reading.value))
+                self.counted_at = frame.end
         if frame.sums or has_moved:
             self.moved_at, self.stack, self.looks_alike = frame.end, "", 0
         for event in events or ():

@@ -48,6 +48,8 @@ class Roster:
         ranks = {rank.pid: (rank, part) for rank, part in zip(batch.ranks, parts, strict=True)}
         trails = self._by_node[batch.node]
         for pid in sorted(trails.keys() - ranks.keys()):
+            if pid in batch.idle_pids:  # A new agent has yet to see it work.
+                self.past.keep(trails[pid])
             self._remove(trails[pid])
         window, end, kinds = Window.of(batch), batch.end_ns / SECOND_NS + offset, clue_kinds()
         clues = next(iter(trails.values())).node_clues if trails else Clues(end)

@@ -45,7 +45,7 @@ class Trail:
     heard_at: float = 0.0
     has_stepped: bool = False
     followed_since: float = math.inf  # Its first step since it was last unheard.
-    unheard: tuple[float, float] = (0.0, 0.0)  # The latest span of which it has no frames.
+    unheard: tuple[float, float] = (0.0, 0.0)  # Covers the gaps since it last stepped.
     communicates: bool = False
     baseline: tuple[object, float | None] = (None, None)  # Its own time, and over what.
     is_in_use: bool = False  # Its frames have been read since they were last tidied.
@@ -82,7 +82,9 @@ class Trail:
                 # Only those that now lie ahead: the rest are the healthy past that causes need.
                 frames[:] = [frame for frame in frames if frame.end < start + _CLOCK_STEP]
             elif start - frames[-1].end > _LONGEST_GAP:
-                self.followed_since, self.unheard = math.inf, (frames[-1].end, start)
+                is_same_pause = self.followed_since == math.inf and self.has_stepped
+                since = self.unheard[0] if is_same_pause else frames[-1].end
+                self.followed_since, self.unheard = math.inf, (since, start)
         else:
             self.unheard = 0.0, start
         if sums := sums_of(rank.steps[:], window.end_ns, offset):

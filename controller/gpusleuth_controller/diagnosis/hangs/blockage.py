@@ -58,6 +58,8 @@ def blockage(
         action = f"Check the cable, transceiver and switch port of {nic}, then restart the job."
         return Reason(Cause.NETWORK_FAULT, list(links), 95, clause, [clause, stuck], action, nic)
     senders = [trail for trail in ranks if _retransmits(trail, since)]
+    if unheard := [trail for trail in ranks if not is_waiting(trail)]:
+        senders, stuck = [], "the others wait in a collective that cannot complete"
     if not senders and overdue < _PATIENCE_WITHOUT_CAUSE:
         return None
     # Reading every rank is slow, but one pair's long transfer must not be called a hang.
@@ -68,6 +70,10 @@ def blockage(
         clause = f"packets from {names(senders)} are not getting through"
         action = "Check the switches, routes and network policies between the job's nodes."
         return Reason(Cause.NETWORK_FAULT, [], 80, clause, [clause, stuck], action)
+    if unheard:
+        clause = f"the others wait, and {names(unheard)} was not being watched as they began to"
+        action = f"See where pid {unheard[0].pid} on {unheard[0].node} is (py-spy dump)."
+        return Reason(Cause.UNKNOWN, [], 40, clause, [stuck], action)
     action = "Run ncclras or read PyTorch's flight recorder, and check each node's kernel log."
     return Reason(
         Cause.UNKNOWN, [], 40, "every rank waits, for no measured reason", [stuck], action

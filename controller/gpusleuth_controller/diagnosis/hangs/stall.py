@@ -71,11 +71,16 @@ def _is_behind(trail: Trail, furthest: dict[tuple[str, str], int]) -> bool:
 def stall(ranks: Sequence[Trail], since: float, silence: float) -> Reason | None:
     living = [trail for trail in ranks if not trail.progress.exit]
     waiting = dict.fromkeys(filter(is_waiting, living))
-    absent = [trail for trail in living if not may_be_waiting(trail, since)]
     furthest: dict[tuple[str, str], int] = {}
     for trail in living:
         for group, number in trail.progress.entered.items():
             furthest[group] = max(furthest.get(group, 0), number)
+
+    def is_absent(trail: Trail) -> bool:
+        is_counted = trail not in waiting and trail.progress.counted_at > trail.unheard[1]
+        return (is_counted and _is_behind(trail, furthest)) or not may_be_waiting(trail, since)
+
+    absent = list(filter(is_absent, living))
     stopped = [trail for trail in absent if is_stopped(trail)]
     if stopped and len(stopped) < len(living):
         absent = stopped
