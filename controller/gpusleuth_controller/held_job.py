@@ -346,7 +346,7 @@ class HeldJob:
         needed_from = min(healthy_at, self._clock - _ROLL_CALL_SECONDS)
         is_long_silent = self._silence > _SPARED_SECONDS
         # Minutes of a backlog come within seconds, and none of that is spared.
-        last_words = max(self._clock - _LAST_WORDS_SECONDS, self._backlog_at)
+        last_words = max(min(self._clock, self._arrived_at) - _LAST_WORDS_SECONDS, self._backlog_at)
         legacy = Legacy(
             min(now - RECALLED_SECONDS, inf if is_long_silent else last_words),
             needed_from,

@@ -81,6 +81,11 @@ CASES = {
         [Outage(11.513, {0: 93.524, 1: 94.977}), Outage(107.417, {0: 124.862})],
         89.987,
     ),
+    "taken over while a Redis is full that has only its first second": (
+        "transformer",
+        [Outage(1.2, {0: 43.3, 1: 43.15}, is_redis_full=True)],
+        28.5,
+    ),
     "taken over while Redis is full": (
         "pipeline",
         [Outage(10, {0: 33, 1: 34}, is_redis_full=True)],
