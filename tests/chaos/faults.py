@@ -10,8 +10,10 @@ AGENT_STOPPED = "one agent stopped"
 @contextmanager
 def killed(server):
     server.kill()
-    yield
-    server.start()
+    try:
+        yield
+    finally:  # An interrupted soak still reads its findings.
+        server.start()
 
 
 @contextmanager
