@@ -39,7 +39,8 @@ CASES = {
     "a rank that returns has the baseline that it was last in": ("sharded", 47.5, 20.2, 0),
     "a rank that was unheard as the job stopped has not stalled": ("transformer", 53.2, 11.6, 1),
     "a slow loader is not blamed while its rank waits too": ("sharded", 3.4, 16.7, 1),
-    "nor is a rank without a cause": ("transformer", 42.2, 46.3, 1),
+    "a rank that was never heard while healthy has its peer's past": ("pipeline", -5, 15.2, 0),
+    "a rank is not blamed without a cause while it waits too": ("transformer", 42.2, 46.3, 1),
 }
 
 

@@ -99,6 +99,7 @@ class Case:
     peer: Trail | None = None  # Stands in for the past of a job that has never been healthy.
     stands_out: bool = False  # The other ranks wait for it.
     cohort: Sequence["Case"] = field(default=(), repr=False, compare=False)
+    borrowed: Stretch | None = None  # A peer's healthy past, if its own was never measured.
 
     @cached_property
     def others(self) -> list["Case"]:
@@ -127,7 +128,7 @@ class Case:
     def before(self) -> Stretch:
         if self.peer:
             return Stretch(self.peer, self.slowdown.start, self.slowdown.end, self.kind)
-        return self._stretch(self._healthy)
+        return self.borrowed or self._stretch(self._healthy)
 
     def _stretch(self, healthy: Reference) -> Stretch:
         return Stretch(self.trail, healthy.start, healthy.end, self.kind, healthy.spans)

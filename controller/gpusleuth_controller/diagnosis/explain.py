@@ -58,7 +58,7 @@ def _charges_by(examiners: Sequence[_Examiner], case: Case) -> list[Charge]:
     if case.slowdown.lost_per_step <= 0:
         return []
     is_held = case.slowdown.is_held_alike
-    return [
+    charges = [
         charge
         for examine in examiners
         if (charge := examine(case))
@@ -66,6 +66,19 @@ def _charges_by(examiners: Sequence[_Examiner], case: Case) -> list[Charge]:
         or charge.is_by_outsider
         or (is_held and charge.cause is Cause.CPU_THROTTLED)
     ]
+    return charges if case.has_baseline else charges + _beside_a_peers_past(examiners, case)
+
+
+def _beside_a_peers_past(examiners: Sequence[_Examiner], case: Case) -> list[Charge]:
+    """Host faults of a rank that was unheard whenever the job was healthy."""
+    past = next((other.before for other in case.others if other.has_baseline), None)
+    if past is None or case.peer:
+        return []
+    # Only a pipeline's first stage reads its input, so its peers' use of the disk says nothing.
+    causes = (Cause.PYTHON_GC,) if case.trail.is_stage else (Cause.PYTHON_GC, *SLOW_THE_LOADER)
+    beside = dataclasses.replace(case, borrowed=past)
+    charges = (examine(beside) for examine in examiners)
+    return [each for each in charges if each and each.cause in causes]
 
 
 def rests_on_one_sample(verdict: Verdict) -> bool:
