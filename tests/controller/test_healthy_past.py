@@ -105,6 +105,14 @@ def test_a_rank_that_returns_has_the_baseline_that_it_was_last_in(scene, speed, 
     assert scene.story() == [("Active", "Slowdown", "DataLoaderStall", culprit)]
 
 
+def test_a_cause_that_accounts_for_less_while_a_peer_is_unheard_keeps_its_finding(scene):
+    scene.fall_ill()
+    scene.run(10)
+    scene.job.ranks[1].sleep = 0.6
+    scene.run(20, dead=["node-0"])
+    assert scene.story() == [("Active", "Slowdown", "CPUInterference", 1)]
+
+
 def test_a_stored_one_still_opens_whole():
     stored = (ROOT / "tests/golden/v1-healthy.bin").read_bytes()
     assert HealthyPast(stored).pack({}, EVER) == stored

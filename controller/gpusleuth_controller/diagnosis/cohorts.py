@@ -179,8 +179,9 @@ def _with_ranks_unheard(
         return known, bool(charge and charge.is_measured and charge.is_local)
     if status.cause is not Cause.UNKNOWN:
         return status, False
-    # Its cause has gone, and the next may be out of sight. An imbalance shows only beside peers.
-    return known, bool(node) and known.cause is not Cause.WORKLOAD_IMBALANCE
+    # If its cause has gone, the next may be out of sight. An imbalance shows only beside peers.
+    lingers = known.cause in (Cause.WORKLOAD_IMBALANCE, *(a.cause for a in verdict.alternatives))
+    return known, bool(node) and not lingers
 
 
 def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
