@@ -3,7 +3,7 @@
 Two identical jobs take turns on one CPU, a step each, so that both meet the same noise. The tool
 watches one and then the other, which cancels any difference between the two.
 
-PYTHONPATH=tests .venv/bin/python benchmarks/pytorch_step_overhead.py [--seconds 120]
+PYTHONPATH=tests .venv/bin/python benchmarks/pytorch_step_overhead.py [--seconds 120] [--job cpu]
 """
 
 import argparse
@@ -26,18 +26,30 @@ from support.observing import observe
 STEP_SECONDS = 0.1
 PAIRS_PER_ROUND = 10
 WARM_UP_PAIRS = 50  # In which probe groups spend what they had saved up.
+# The device, batch, layers and width, and which of them is scaled until a step takes its time.
+JOBS = {
+    "cpu": (("cpu", 16, 4, 128), 1),
+    "gpu-bound": (("cuda", 128, 4, 1024), 1),
+    "launch-bound": (("cuda", 8, 24, 128), 2),
+}
 
 
 @contextmanager
-def stepper(cpu, batch):
+def stepper(cpu, shape):
     script = Path(__file__).parent / "agent_rig/stepper.py"
     # Otherwise a step's time depends on whether the allocator happened to give memory back.
     steady = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-    with child("taskset", "-c", cpu, job_python(), script, batch, env=steady) as job:
+    with child("taskset", "-c", cpu, job_python(), script, *shape, env=steady) as job:
         assert job.hear() == "ready"
         job.step = lambda: float(job.ask("step"))
         job.step_seconds = statistics.median(job.step() for _ in range(9))
         yield job
+
+
+def scaled_to_a_step(cpu, shape, scaled):
+    with stepper(cpu, shape) as trial:
+        size = round(shape[scaled] * STEP_SECONDS / trial.step_seconds)
+    return (*shape[:scaled], size, *shape[scaled + 1 :])
 
 
 def slowdown(watched, plain, pairs=PAIRS_PER_ROUND):
@@ -107,14 +119,17 @@ def show_derived(derived, step_seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=120, help="for gpusleuth's rounds")
-    seconds, cpu, derived = parser.parse_args().seconds, prepare(), []
-    with stepper(cpu, 16) as trial:
-        batch = round(16 * STEP_SECONDS / trial.step_seconds)
-    with stepper(cpu, batch) as one, stepper(cpu, batch) as other:
+    parser.add_argument("--job", choices=JOBS, default="cpu", help="all but cpu need a GPU")
+    parser.add_argument("--alone", action="store_true", help="leave the other tools out")
+    options, cpu, derived = parser.parse_args(), prepare(), []
+    seconds, shape = options.seconds, scaled_to_a_step(cpu, *JOBS[options.job])
+    with stepper(cpu, shape) as one, stepper(cpu, shape) as other:
         twins, step_seconds = (one, other), (one.step_seconds + other.step_seconds) / 2
         print(f"Slowdown of steps of {step_seconds * 1000:.0f} ms")
         compare("gpusleuth", lambda job, twin: gpusleuth(job, twin, derived), twins, seconds)
         show_derived(derived, step_seconds)
+        if options.alone:
+            return
         compare("py-spy", lambda job, _: py_spy(job), twins, seconds / 6)
         compare(
             "py-spy --nonblocking", lambda job, _: py_spy(job, "--nonblocking"), twins, seconds / 6

@@ -3,14 +3,13 @@
 import os
 import signal
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from support.children import busy_loop, child, job_python, python_child
-from support.command_line import wait_for_phase, wait_for_steps, written_findings
-from support.paths import GPUSLEUTH, ROOT
+from support.command_line import wait_for_phase
+from support.gpu_watch import watching
+from support.paths import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ebpf]
 
@@ -28,8 +27,7 @@ GPU_HOG = """
 def watched(tmp_path):
     @contextmanager
     def watched(name, ranks, width):
-        recording = Path(os.environ.get("GPUSLEUTH_RECORDINGS", tmp_path), f"{name}.rec")
-        out, script = tmp_path / "findings", ROOT / "tests" / "jobs" / "ddp_cuda.py"
+        script = ROOT / "tests" / "jobs" / "ddp_cuda.py"
         port = str(20000 + os.getpid() % 1000 + width + ranks)
         world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         with ExitStack() as stack:
@@ -39,16 +37,9 @@ def watched(tmp_path):
                 )
                 for rank in range(ranks)
             ]
-            pids = [f"--pid={job.pid}" for job in jobs]
-            watch = stack.enter_context(
-                child(GPUSLEUTH, "watch", *pids, "--out", out, "--record", recording)
-            )
-            wait_for_steps(recording, 12)
-            assert written_findings(out) == []
-            yield SimpleNamespace(ranks=jobs, out=out)
-            wait_for_phase(out, "Resolved")
-            watch.terminate()
-            assert watch.wait() == 0
+            with watching(jobs, name, tmp_path) as job:
+                yield job
+                wait_for_phase(job.out, "Resolved")
 
     return watched
 
