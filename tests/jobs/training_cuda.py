@@ -54,18 +54,20 @@ def checkpoint():
 
 
 def refill_the_allocator():
-    """Neither block fits beside what is cached, so the allocator frees that and tries again."""
+    """Each stream has its own cache, so this block and the next step's push each other out."""
+    optimizer.zero_grad()
     room = torch.cuda.mem_get_info()[1] - torch.cuda.memory_allocated() - 8 * GIB
-    torch.empty(room, dtype=torch.uint8, device=DEVICE)
-    torch.empty(room + GIB, dtype=torch.uint8, device=DEVICE)
+    with torch.cuda.stream(side):
+        torch.empty(room, dtype=torch.uint8, device=DEVICE)
 
 
-def log_activations(layer, inputs, output):
+def after_a_layer(layer, inputs, output):
     if mode == "sync":
         output.flatten()[0].item()
-        time.sleep(0.004)  # As if it were written somewhere.
+    time.sleep(0.002)  # The host's work, which the GPU's queue hides unless it is emptied.
 
 
+side = torch.cuda.Stream()
 layer = nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, dropout=0, batch_first=True)
 encoder = nn.TransformerEncoder(layer, 12)
 model = nn.Sequential(nn.Embedding(WORDS, WIDTH), encoder, nn.Linear(WIDTH, WORDS)).to(DEVICE)
@@ -75,7 +77,7 @@ if sys.argv[1:] == ["graphs"]:
 else:
     forward = model
     for layer in encoder.layers:
-        layer.register_forward_hook(log_activations)
+        layer.register_forward_hook(after_a_layer)
 batches = iter(DataLoader(Texts(), BATCH, num_workers=2, pin_memory=True))
 orders = queue.SimpleQueue()
 threading.Thread(
