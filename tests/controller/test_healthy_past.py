@@ -4,6 +4,8 @@
 
 import itertools
 
+import lz4.block
+import msgspec
 import pytest
 
 from gpusleuth_controller.diagnosis import healthy_past
@@ -61,8 +63,22 @@ def test_it_is_bounded(scene, monkeypatch):
     assert b"node-0" not in past.pack({}, EVER) and b"node-1" in past.pack({}, EVER)
 
 
+def stored_with(rank, shared=b""):
+    times = {"start_ns": 0, "end_ns": 1, "offset": 0.0}
+    parts = {"shared": shared, "has_events": False, "ranks": {1001: (rank, 0.0)}}
+    return msgspec.msgpack.encode((1, [{"node": "node-1", **times, **parts}]))
+
+
 @pytest.mark.parametrize(
-    ("stored", "reason"), [(b"\xc1", "unreadable"), (b"\x92\x02\x00", "unknown version 2")]
+    ("stored", "reason"),
+    [
+        (b"\xc1", "unreadable"),
+        (b"\x92\x02\x00", "unknown version 2"),
+        (stored_with(b"\x09\0\0\0\xff\xff"), "unreadable"),
+        (stored_with(lz4.block.compress(b"\xff")), "unreadable"),
+        (stored_with(lz4.block.compress(b""), shared=b"\xff"), "unreadable"),
+    ],
+    ids=["envelope", "version", "compression", "rank", "node"],
 )
 def test_an_unreadable_or_later_one_costs_nothing_else(scene, caplog, stored, reason):
     scene.held.save()

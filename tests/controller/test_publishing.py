@@ -134,6 +134,37 @@ def test_what_can_never_be_published_is_given_up(cluster, redis_server, publishe
     assert caplog.text.count("Cannot publish") == 3
 
 
+def test_a_namespace_that_refuses_writes_keeps_only_its_own_findings_waiting(
+    cluster, redis_server, publisher, namespace, outbox, caplog
+):
+    full = cluster.new_namespace()
+    quotas = f"/api/v1/namespaces/{full.name}/resourcequotas"
+    none = {"count/gpuanomalies.gpusleuth.io": "0"}
+    quota = {"metadata": {"name": "none"}, "spec": {"hard": none}}
+    quota = cluster.client.request("POST", quotas, quota)
+    # No controller manager runs here to count what is used.
+    status = {"hard": none, "used": none}
+    cluster.client.request("PUT", f"{quotas}/none/status", {**quota, "status": status})
+    waiting = Outbox(publisher, redis_server.client, full.name)
+
+    def is_refused():
+        try:
+            path = ANOMALIES.path(full.name) + "?dryRun=All"
+            cluster.client.request("POST", path, full_finding(waiting.job).resource())
+        except ApiError as error:
+            return error.code == 403
+        return False
+
+    eventually(is_refused, "the quota to take effect")
+    waiting.put()
+    eventually(lambda: "exceeded quota" in caplog.text, "a refusal")
+    outbox.publish()
+    assert (phases(namespace), phases(full)) == (["Active"], [])
+    cluster.client.request("DELETE", f"{quotas}/none")
+    waiting.wait_empty()
+    assert phases(full) == ["Active"]
+
+
 def _refuses_new_objects(namespace):
     try:
         namespace.create_pod(pod(f"p{uuid.uuid4()}"))

@@ -128,6 +128,18 @@ def test_short_repeated_spikes_are_one_finding_about_tail_latency(learned):
     assert job.feed(diagnoser, 15)[-1].status.phase is Phase.RESOLVED
 
 
+def test_spikes_that_first_pass_for_a_faint_slowdown_stay_one_finding(learned):
+    job, diagnoser = learned(20, ranks=2, per_node=1, step=0.25)
+    findings = []
+    for window in range(60):
+        job.ranks[1].data = 0.625 * (window % 5 == 0)
+        findings += job.feed(diagnoser, 0.5)
+    assert findings[0].status.symptom is Symptom.SLOWDOWN
+    status = only_status(findings)
+    assert (status.phase, status.symptom) == (Phase.ACTIVE, Symptom.TAIL_LATENCY)
+    assert (status.cause, status.culprit.rank) == (Cause.DATA_LOADER_STALL, 1)
+
+
 def test_a_slow_drift_is_not_learned_away(learned):
     job, diagnoser = learned(ranks=2)
     findings = []

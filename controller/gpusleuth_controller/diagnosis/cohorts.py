@@ -16,7 +16,7 @@ from gpusleuth_controller.diagnosis.holds import held_share
 from gpusleuth_controller.diagnosis.incidents import MILD, Incident
 from gpusleuth_controller.diagnosis.opening import EVIDENCE_SECONDS, judge_slowdown, verdict_to_open
 from gpusleuth_controller.diagnosis.samples import Sample
-from gpusleuth_controller.diagnosis.slowdowns import SMALLEST_RATIO, Shape, Slowdown
+from gpusleuth_controller.diagnosis.slowdowns import SMALLEST_RATIO, Reference, Shape, Slowdown
 from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
 from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Sensitivity
 from gpusleuth_controller.diagnosis.wording import status_of
@@ -154,15 +154,30 @@ class Cohort(msgspec.Struct):
             goes_on = is_explained or _still_slow_without_cause(incident, verdict, bar)
             status = self._status(verdict, ranks) if charge or verdict.case.has_baseline else known
             is_elsewhere = False
-            if known.cause is not Cause.UNKNOWN and detector.unheard_at == slowdown.end:
+            if detector.unheard_at == slowdown.end:
                 status, is_elsewhere = _with_ranks_unheard(known, status, verdict, ranks)
-                is_unchanged = slowdown.ratio > incident.ratio**0.75
-                goes_on = goes_on or (known.cause is Cause.WORKLOAD_IMBALANCE and is_unchanged)
+                goes_on = goes_on or (incident.is_unchanged(slowdown) and not is_elsewhere)
             is_superseded = bool(goes_on) and (is_elsewhere or incident.is_another(status))
             if goes_on and not is_superseded:
                 return incident.goes_on(slowdown, status, gpus_of(ranks), now)
-        is_over = incident.has_recovered(slowdown.end, is_superseded=is_superseded)
-        return self.close(now) if is_over else None
+        if not is_superseded and (unseen := _goes_on_without_peers(incident, detector)):
+            return incident.goes_on(unseen, incident.finding.status, gpus_of(ranks), now)
+        # Between two spikes a job looks healthy, so time in which nobody looked shows nothing.
+        since = detector.seen_since() if shape is Shape.SPIKES else 0.0
+        if not incident.has_recovered(slowdown.end, is_superseded=is_superseded, seen_since=since):
+            return None
+        return None if self._goes_on_in_spikes(incident, ranks) else self.close(now)
+
+    def _goes_on_in_spikes(self, incident: Incident, ranks: Sequence[Trail]) -> bool:
+        """The first two of a series can pass for a faint slowdown."""
+        detector, known = self.detectors[incident.kind], incident.finding.status
+        if incident.shape is not Shape.DRIFT or not (spikes := detector.repeated_spikes()):
+            return False
+        verdict = judge_slowdown(spikes, incident.kind, ranks, known.culprit)
+        if not verdict.charge or (verdict.cause, verdict.culprit) != (known.cause, known.culprit):
+            return False
+        incident.turns_to_spikes(spikes)
+        return True
 
 
 def _heard(ranks: Sequence[Trail], at: float) -> list[Trail]:
@@ -173,15 +188,28 @@ def _with_ranks_unheard(
     known: Status, status: Status, verdict: Verdict, ranks: Sequence[Trail]
 ) -> tuple[Status, bool]:
     """What an open finding should say, and whether the slowness is now another incident's."""
+    if known.cause is Cause.UNKNOWN:  # Its culprit stood out only beside its peers.
+        is_news = status.cause is not Cause.UNKNOWN or not known.culprit.node
+        return status if is_news else known, False
     nodes = {trail.node for trail in _heard(ranks, verdict.case.slowdown.end)}
     node, charge = known.culprit.node, verdict.charge
     if node and node not in nodes:  # The other ranks cannot refute it.
-        return known, bool(charge and charge.is_measured and charge.is_local)
+        is_of_another = verdict.case.trail.node != node  # The evidence may reach back to its own.
+        return known, bool(is_of_another and charge and charge.is_measured and charge.is_local)
     if status.cause is not Cause.UNKNOWN:
         return status, False
     # If its cause has gone, the next may be out of sight. An imbalance shows only beside peers.
     lingers = known.cause in (Cause.WORKLOAD_IMBALANCE, *(a.cause for a in verdict.alternatives))
     return known, bool(node) and not lingers
+
+
+def _goes_on_without_peers(incident: Incident, detector: Detector) -> Slowdown | None:
+    """One from birth has no past either, so only its pace is left to go by."""
+    if incident.shape is not Shape.FROM_BIRTH or not incident.usual:
+        return None
+    slowdown = Slowdown(Shape.STEP, detector.recent, Reference(incident.usual)).latest(1)
+    is_unheard = detector.unheard_at > slowdown.start
+    return slowdown if is_unheard and incident.is_unchanged(slowdown) else None
 
 
 def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:

@@ -28,6 +28,7 @@ _NEW_NORMAL_SECONDS, _NEW_NORMAL_SAMPLES = 30.0, 10  # For slowness that has bec
 _OUTLIER = 3.0
 _LONG_STEP = 0.9
 SPIKE_SECONDS = 10.0
+_GAP = 3.0  # Seconds. A very fast job is measured in stretches, which lie closer than this.
 _FEWEST_SPIKES, _SMALLEST_SPIKE = 3, 1.2
 _BEST_KEPT_SECONDS = 3600.0
 _SMALLEST_DRIFT, _DRIFT_SECONDS = 1.15, 6.0
@@ -161,6 +162,18 @@ class Detector(msgspec.Struct):
     def is_steadily_slow(self) -> bool:
         latest = last_seconds(self.recent, _SETTLING_SECONDS * 1.5)
         return len(latest) > 2 and all(map(self.is_spike, latest))
+
+    def repeated_spikes(self) -> Slowdown | None:
+        """Up to the latest of them."""
+        if not (spikes := self._spikes()):
+            return None
+        end = max(sample.end for sample in spikes.samples if self.is_spike(sample))
+        return Slowdown(Shape.SPIKES, [s for s in spikes.samples if s.end <= end], spikes.reference)
+
+    def seen_since(self) -> float:
+        """When the samples last came back after a gap."""
+        pairs = itertools.pairwise(reversed(self.recent))
+        return next((one.start for one, earlier in pairs if one.start - earlier.end > _GAP), 0.0)
 
     def is_known_mode(self, slowdown: Slowdown) -> bool:
         """The job has done this before, and for about as long."""

@@ -8,13 +8,14 @@ from typing import NamedTuple, Self
 
 import lz4.block
 import msgspec
+from google.protobuf.message import DecodeError
 
 from gpusleuth_controller.diagnosis.cohorts import Cohort
 from gpusleuth_controller.diagnosis.frames import Frame, Window
 from gpusleuth_controller.diagnosis.slowdowns import Reference
 from gpusleuth_controller.diagnosis.step_sums import sums_of
 from gpusleuth_controller.diagnosis.trails import Trail
-from gpusleuth_core.batches import SECOND_NS, Rank
+from gpusleuth_core.batches import SECOND_NS, Measurements, Rank
 
 _VERSION = 1
 _SHORTEST_SECONDS, _WHOLE_SECONDS = 4.0, 10.0
@@ -74,6 +75,14 @@ def _decode(data: bytes) -> list[_Stored]:
         raise ValueError(f"it is unreadable ({error})") from error
 
 
+def _checked_rank(packed: bytes, shared: bytes) -> Rank:
+    try:
+        Measurements.FromString(shared)
+        return Rank.FromString(lz4.block.decompress(packed))
+    except (DecodeError, lz4.block.LZ4BlockError) as error:
+        raise ValueError(f"it is unreadable ({error})") from error
+
+
 class HealthyPast:
     """Frames that wait for their ranks: from a predecessor, or from before an agent went away."""
 
@@ -83,7 +92,7 @@ class HealthyPast:
             window = Window(each.start_ns, each.end_ns, each.shared, each.has_events)
             start, end = (ns / SECOND_NS + each.offset for ns in (each.start_ns, each.end_ns))
             for pid, (packed, blocked) in each.ranks.items():
-                steps = Rank.FromString(lz4.block.decompress(packed)).steps[:]
+                steps = _checked_rank(packed, each.shared).steps[:]
                 sums = sums_of(steps, each.end_ns, each.offset)
                 frame = Frame(start, end, each.offset, packed, window, sums, blocked)
                 self._waiting.setdefault((each.node, pid), []).append(frame)

@@ -36,6 +36,7 @@ class Incident(msgspec.Struct):
     rival: tuple[Cause, Culprit] | None = None  # What the latest samples say instead.
     rival_since: float = 0.0
     comes_and_goes: bool = False
+    usual: float = 0.0  # The pace that `ratio` is of. One from birth knows it only from its peers.
 
     @classmethod
     def open(cls, finding: Finding, slowdown: Slowdown, kind: int, gpus: int, now: float) -> Self:
@@ -50,6 +51,7 @@ class Incident(msgspec.Struct):
             shape=slowdown.shape,
             reference=slowdown.reference,
             ratio=slowdown.ratio,
+            usual=slowdown.usual,
             published_at=now,
             confirmed_at=slowdown.end,
             slow_until=slowdown.end,
@@ -73,7 +75,7 @@ class Incident(msgspec.Struct):
                 return None
         elif not self._gives_way(status, slowdown):
             return None
-        self.ratio, self.confirmed_at = slowdown.ratio, slowdown.end
+        self.ratio, self.usual, self.confirmed_at = slowdown.ratio, slowdown.usual, slowdown.end
         return self._publish(status, now)
 
     def _gives_way(self, status: Status, slowdown: Slowdown) -> bool:
@@ -96,6 +98,14 @@ class Incident(msgspec.Struct):
         is_short = len(slowdown.samples) <= 2 and slowdown.ratio**2 < self.ratio
         return self.shape is not Shape.SPIKES and (is_short or first > _WORSE * slowdown.pace)
 
+    def is_unchanged(self, slowdown: Slowdown) -> bool:
+        """Spikes are given more room, since their number in a window varies."""
+        return bool(slowdown.ratio > self.ratio ** (0.5 if self.shape is Shape.SPIKES else 0.75))
+
+    def turns_to_spikes(self, spikes: Slowdown) -> None:
+        self.shape, self.ratio, self.quiet_samples = Shape.SPIKES, spikes.ratio, 0
+        self.slow_until = max(self.slow_until, spikes.end)
+
     def is_another(self, status: Status) -> bool:
         """Slowness that goes on without this cause, or returns with another, is a new incident."""
         known = self.finding.status
@@ -111,13 +121,13 @@ class Incident(msgspec.Struct):
         is_gone = known.cause not in _doubts(status) and not is_deeper
         return has_returned or (is_gone and status.cause is not Cause.UNKNOWN)
 
-    def has_recovered(self, until: float, *, is_superseded: bool) -> bool:
+    def has_recovered(self, until: float, *, is_superseded: bool, seen_since: float = 0.0) -> bool:
         """Counts one more sample without this trouble, which ended at `until`."""
         self.quiet_samples += 1
         patience = _SPIKE_RECOVERY_SECONDS if self.shape is Shape.SPIKES else _RECOVERY_SECONDS
         if self.comes_and_goes and not is_superseded and self.ratio < MILD:
             patience = _RELAPSE_SECONDS
-        is_lasting = until - self.slow_until >= patience
+        is_lasting = until - max(self.slow_until, seen_since) >= patience
         return is_lasting and self.quiet_samples >= _RECOVERY_SAMPLES
 
     def resolve(self, now: float, remark: str = "") -> Finding:
