@@ -41,6 +41,7 @@ CASES = {
     "a slow loader is not blamed while its rank waits too": ("sharded", 3.4, 16.7, 1),
     "a rank that was never heard while healthy has its peer's past": ("pipeline", -5, 15.2, 0),
     "a rank is not blamed without a cause while it waits too": ("transformer", 42.2, 46.3, 1),
+    "nor in the seconds before its silent peer is forgotten": ("sharded", 140.7, 21, 1),
 }
 
 
@@ -53,11 +54,14 @@ def test_only_what_was_not_measured_is_missed(client, case):
 
 @pytest.mark.long
 @pytest.mark.timeout(1200)
-def test_whenever_it_is_away(client):
+@pytest.mark.parametrize("is_late", [False, True], ids=["in the first 90 s", "later"])
+def test_whenever_it_is_away(client, is_late):
     total, recordings = Counter(), sorted(LAB.glob("*.rec"))
-    for trial in range(TRIALS):
+    for trial in range(TRIALS // 4 if is_late else TRIALS):
         dice, recording = random.Random(trial), recordings[trial % len(recordings)]
         start, seconds = dice.uniform(0, dice.choice([20, 90])), dice.uniform(5, 40)
+        if is_late:  # Only this recording is so long.
+            recording, start = LAB / "sharded.rec", dice.uniform(90, 155)
         total += outcomes_of(client, recording, start, seconds, dice.randrange(2))
     print(dict(total))
     assert total["right"] and total.keys().isdisjoint(FAILURES)

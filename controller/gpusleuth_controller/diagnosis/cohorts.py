@@ -17,14 +17,13 @@ from gpusleuth_controller.diagnosis.incidents import MILD, Incident
 from gpusleuth_controller.diagnosis.opening import EVIDENCE_SECONDS, judge_slowdown, verdict_to_open
 from gpusleuth_controller.diagnosis.samples import Sample
 from gpusleuth_controller.diagnosis.slowdowns import SMALLEST_RATIO, Reference, Shape, Slowdown
-from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
+from gpusleuth_controller.diagnosis.trails import Trail, gpus_of, heard
 from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Sensitivity
 from gpusleuth_controller.diagnosis.wording import status_of
 from gpusleuth_core.batches import JobId, Step
 from gpusleuth_core.findings import Cause, Finding, Status, Symptom, resource_name
 
 _HISTORY_SECONDS = 20.0
-_LATE_SECONDS = 2.0
 _SPELLS_SECONDS = 180.0
 _EVALUATION_SECONDS = 120.0  # For which a slowdown of training is taken to go on unseen.
 
@@ -63,7 +62,7 @@ class Cohort(msgspec.Struct):
         if detector.is_young:
             sample = msgspec.structs.replace(sample, held=held_share(sample, kind, ranks))
         detector.add(sample)
-        if len(_heard(ranks, sample.end)) < ranks[0].latest.world_size * ranks[0].communicates:
+        if len(heard(ranks, sample.end)) < ranks[0].latest.world_size * ranks[0].communicates:
             detector.unheard_at = sample.end
         if self.incident is None:
             return self._look_for_incident(kind, ranks, now, bar)
@@ -180,10 +179,6 @@ class Cohort(msgspec.Struct):
         return True
 
 
-def _heard(ranks: Sequence[Trail], at: float) -> list[Trail]:
-    return [trail for trail in ranks if trail.frames[-1].end > at - _LATE_SECONDS]
-
-
 def _with_ranks_unheard(
     known: Status, status: Status, verdict: Verdict, ranks: Sequence[Trail]
 ) -> tuple[Status, bool]:
@@ -191,7 +186,7 @@ def _with_ranks_unheard(
     if known.cause is Cause.UNKNOWN:  # Its culprit stood out only beside its peers.
         is_news = status.cause is not Cause.UNKNOWN or not known.culprit.node
         return status if is_news else known, False
-    nodes = {trail.node for trail in _heard(ranks, verdict.case.slowdown.end)}
+    nodes = {trail.node for trail in heard(ranks, verdict.case.slowdown.end)}
     node, charge = known.culprit.node, verdict.charge
     if node and node not in nodes:  # The other ranks cannot refute it.
         is_of_another = verdict.case.trail.node != node  # The evidence may reach back to its own.

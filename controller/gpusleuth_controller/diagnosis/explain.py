@@ -14,7 +14,7 @@ from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth, culprit_in
 from gpusleuth_controller.diagnosis.locate import suspects_among
 from gpusleuth_controller.diagnosis.samples import Sample
 from gpusleuth_controller.diagnosis.screening import Shortlist
-from gpusleuth_controller.diagnosis.trails import Trail
+from gpusleuth_controller.diagnosis.trails import Trail, heard
 from gpusleuth_core.findings import Alternative, Cause, Culprit
 from gpusleuth_core.plugins import modules_in
 
@@ -173,10 +173,11 @@ def judge(cases: Sequence[Case]) -> Verdict:
     for suspect in suspects:
         suspect.stands_out = True
     charges = [(case, charge) for case in suspects or cases for charge in _charges(case)]
-    return _settle(cases, suspects, charges, len(cases))
+    ranks = heard((case.trail for case in cases), cases[0].slowdown.end)
+    return _settle(cases, suspects, charges, len(ranks))
 
 
-def judge_some(listed: Shortlist, case_of: Callable[[Trail], Case]) -> Verdict:
+def judge_some(listed: Shortlist, case_of: Callable[[Trail], Case], unheard: int = 0) -> Verdict:
     """The same for a job that was screened."""
     groups = listed.suspects, listed.witnesses, listed.leads, listed.others
     cases = {trail: case_of(trail) for trails in groups for trail in trails}
@@ -192,7 +193,7 @@ def judge_some(listed: Shortlist, case_of: Callable[[Trail], Case]) -> Verdict:
         found = _charges(lead, only_with_clues=not listed.is_small)
         charges += [(lead, charge) for charge in found if charge.cause not in known]
     examined = [*suspects, *others[:_OTHERS_EXAMINED]] if suspects else witnesses[:1]
-    return _settle(examined, suspects, charges, listed.ranks)
+    return _settle(examined, suspects, charges, listed.ranks - unheard)
 
 
 def _common_charges(witnesses: Sequence[Case]) -> list[tuple[Case, Charge]]:
@@ -209,7 +210,7 @@ def _common_charges(witnesses: Sequence[Case]) -> list[tuple[Case, Charge]]:
 def _settle(
     cases: Sequence[Case], suspects: Sequence[Case], charges: list[tuple[Case, Charge]], ranks: int
 ) -> Verdict:
-    """`cases` are those that were examined, of so many ranks."""
+    """`cases` are those that were examined, of so many ranks that are heard."""
     charges.sort(key=lambda pair: _standing(pair[1]), reverse=True)
     if lacks_ranks := ranks < cases[0].trail.latest.world_size:
         charges = [(c, k) for c, k in charges if not (_is_loose(k) and _waits_too(c))]

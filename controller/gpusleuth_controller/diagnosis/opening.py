@@ -11,7 +11,7 @@ from gpusleuth_controller.diagnosis.explain import Verdict, judge, judge_some, r
 from gpusleuth_controller.diagnosis.screening import own_times, shortlist
 from gpusleuth_controller.diagnosis.slowdowns import Shape, Slowdown, last_seconds
 from gpusleuth_controller.diagnosis.stretches import Stretch
-from gpusleuth_controller.diagnosis.trails import Trail
+from gpusleuth_controller.diagnosis.trails import Trail, heard
 from gpusleuth_controller.diagnosis.tuning import Sensitivity
 from gpusleuth_core.findings import Culprit
 from gpusleuth_core.signals import steps
@@ -35,7 +35,8 @@ def judge_slowdown(
             _typical(ranks, [during.get(i, 0) for i in range(len(ranks))]) if needs_peer else None
         )
         listed = shortlist(slowdown, kind, ranks, during, peer, blamed)
-        return judge_some(listed, lambda trail: Case(trail, slowdown, kind, peer))
+        unheard = len(ranks) - len(heard(ranks, slowdown.end))
+        return judge_some(listed, lambda trail: Case(trail, slowdown, kind, peer), unheard)
     stretches = (Stretch(trail, slowdown.start, slowdown.end, kind) for trail in ranks)
     peer = _typical(ranks, [each.own_time() or 0 for each in stretches]) if needs_peer else None
     return judge([Case(trail, slowdown, kind, peer) for trail in ranks])

@@ -1,7 +1,7 @@
 """What each rank has reported lately."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -19,6 +19,7 @@ from gpusleuth_core.signals import Signal, all_signals, gpu
 _CLOCK_STEP = 0.25  # A larger correction of a node's clock would put frames out of order.
 _FRAMES_WITH_GPU = 10
 _LONGEST_GAP = 2.0
+_LATE_SECONDS = 2.0
 _ESTIMATE_SECONDS = 10.0
 
 
@@ -140,3 +141,8 @@ def gpus_of(ranks: Sequence[Trail]) -> int:
     if not ranks[0].communicates:
         return 1
     return max(len(ranks), *(trail.latest.world_size for trail in ranks))
+
+
+def heard(ranks: Iterable[Trail], at: float) -> list[Trail]:
+    """A rank whose agent has stopped stays in its cohort for some seconds."""
+    return [trail for trail in ranks if trail.frames[-1].end > at - _LATE_SECONDS]
