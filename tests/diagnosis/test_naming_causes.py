@@ -140,6 +140,21 @@ def test_spikes_that_first_pass_for_a_faint_slowdown_stay_one_finding(learned):
     assert (status.cause, status.culprit.rank) == (Cause.DATA_LOADER_STALL, 1)
 
 
+def test_losses_that_named_no_end_take_the_link_that_shows_just_after(learned):
+    job, diagnoser = learned(ranks=2, per_node=1)
+    job.ranks[0].signals, job.transfer = {network.RETRANSMITS: 20}, 0.2
+    findings = []
+    while not findings:
+        findings += job.feed(diagnoser, 0.5)
+    assert (findings[0].status.cause, findings[0].status.culprit.node) == (
+        Cause.NETWORK_FAULT,
+        None,
+    )
+    job.ranks[1].signals = {(network.FILTER_DROPS, "eth0"): 20}
+    culprit = only_status(findings + job.feed(diagnoser, 2)).culprit
+    assert (culprit.rank, culprit.nic) == (1, "eth0")
+
+
 def test_a_slow_drift_is_not_learned_away(learned):
     job, diagnoser = learned(ranks=2)
     findings = []

@@ -22,6 +22,13 @@ def _doubts(status: Status) -> set[Cause]:
     return {alternative.cause for alternative in status.alternatives}
 
 
+def _fills_a_blank(status: Status, known: Status) -> bool:
+    """It gives a cause where there was none, or the link at which packets were being lost."""
+    if known.cause is status.cause is Cause.NETWORK_FAULT:
+        return bool(status.culprit.nic and not known.culprit.node)
+    return known.cause is Cause.UNKNOWN and status.cause is not Cause.UNKNOWN
+
+
 class Incident(msgspec.Struct):
     finding: Finding
     kind: int  # Of the steps that are slow.
@@ -83,8 +90,7 @@ class Incident(msgspec.Struct):
         if self.rival != (status.cause, status.culprit):
             self.rival, self.rival_since = (status.cause, status.culprit), slowdown.end
             return False
-        is_first = self.finding.status.cause is Cause.UNKNOWN and status.cause is not Cause.UNKNOWN
-        if is_first and not self._is_letting_up(slowdown):
+        if _fills_a_blank(status, self.finding.status) and not self._is_letting_up(slowdown):
             return True
         patience = _REFRESH_SECONDS if status.cause is Cause.UNKNOWN else _REVISION_SECONDS
         is_outdated = slowdown.end - self.confirmed_at >= max(patience, 2 * slowdown.pace)
