@@ -42,6 +42,7 @@ CASES = {
     "a rank that was never heard while healthy has its peer's past": ("pipeline", -5, 15.2, 0),
     "a rank is not blamed without a cause while it waits too": ("transformer", 42.2, 46.3, 1),
     "nor in the seconds before its silent peer is forgotten": ("sharded", 140.7, 21, 1),
+    "retransmits do not take the blame as a slowdown fades": ("sharded", 105.995, 24.33, 0),
 }
 
 

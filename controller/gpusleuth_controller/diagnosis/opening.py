@@ -100,6 +100,9 @@ def _verdict_above_the_bar(
         return verdict if unexplained.is_worth_a_finding(verdict, slowdown, detector, bar) else None
     if charge.depth is Depth.PHASE and slowdown.lasting_seconds < _SHORTEST_PHASE:
         return None
+    is_fading = latest.ratio < slowdown.ratio**0.5
+    if is_fading and not charge.is_local and detector.unheard_at > latest.start:
+        return None  # Stray retransmits can account for the little that is left.
     if shape in (Shape.STEP, Shape.SPIKES):
         return verdict
     if (
