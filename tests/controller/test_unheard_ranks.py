@@ -50,7 +50,11 @@ class SickScene(Scene):
         return [(phase, cause, rank) for phase, _, cause, rank in self.story()]
 
 
-@pytest.mark.parametrize("dead", [["node-0"], ["node-1"], NODES], ids="+".join)
+@pytest.mark.parametrize(
+    "dead",
+    [["node-1"], *(pytest.param(dead, marks=pytest.mark.long) for dead in (["node-0"], NODES))],
+    ids="+".join,
+)
 @pytest.mark.parametrize(("cause", "shape"), INCIDENTS)
 def test_it_stays_open_and_keeps_its_culprit(client, cause, shape, dead):
     scene = SickScene(client, cause, shape)
@@ -64,6 +68,7 @@ def test_it_stays_open_and_keeps_its_culprit(client, cause, shape, dead):
     assert scene.outcome() == [("Resolved", cause, 1)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dead", NODES)
 @pytest.mark.parametrize(("cause", "shape"), INCIDENTS)
 def test_it_resolves_if_the_job_recovers_meanwhile(client, cause, shape, dead):
