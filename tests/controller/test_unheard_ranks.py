@@ -4,7 +4,8 @@
 
 import pytest
 
-from gpusleuth_core.signals import host, python, scheduler
+from gpusleuth_core.batches import Step
+from gpusleuth_core.signals import host, network, python, scheduler
 from support.scenes import NODES, Scene, client  # noqa: F401
 
 FAULTS = {
@@ -30,10 +31,10 @@ INCIDENTS = [
 
 
 class SickScene(Scene):
-    def __init__(self, client, cause, shape):
+    def __init__(self, client, cause, shape, nodes=NODES):
         self.fault, self.shape = FAULTS[cause], SHAPES[shape]
         self.sick_for = 0 if shape == "from birth" else None
-        super().__init__(client)
+        super().__init__(client, nodes=nodes)
         self.sick_for = self.sick_for or 0
         self.run(50 if shape == "drift" else 15)
         assert [(phase, found) for phase, _, found, _ in self.story()] == [("Active", cause)]
@@ -77,6 +78,40 @@ def test_it_resolves_if_the_job_recovers_meanwhile(client, cause, shape, dead):
     scene.sick_for = None
     scene.run(15, dead=[dead])
     assert scene.outcome() == [("Resolved", cause, 1)]
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_it_keeps_its_culprit_in_a_job_that_is_screened(client, cause):
+    scene = SickScene(client, cause, "steady", [f"node-{n}" for n in range(8)])
+    scene.run(20, dead=["node-1"])
+    assert scene.outcome() == [("Active", cause, 1)]
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_a_waiting_rank_is_not_blamed_for_its_loader_as_a_peer_falls_silent(client, ranks):
+    scene = Scene(client, nodes=[f"node-{n}" for n in range(ranks)])
+    scene.run(2, dead=["node-1"])
+    scene.job.ranks[0].data, scene.job.ranks[1].sleep = 0.25, 0.5
+    scene.run(15, dead=["node-1"])
+    assert scene.story() == [("Active", "Slowdown", "Unknown", None)]
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_retransmits_do_not_take_a_finding_from_its_unheard_culprit(client, cause):
+    scene = SickScene(client, cause, "steady")
+    scene.run(3, dead=["node-1"])
+    scene.job.ranks[0].signals = {network.RETRANSMITS: 20}
+    scene.run(20, dead=["node-1"])
+    assert scene.outcome() == [("Active", cause, 1)]
+
+
+def test_spikes_resolve_though_training_is_seen_only_between_evaluations(client):
+    scene = SickScene(client, "DataLoaderStall", "spikes")
+    scene.sick_for = None
+    for kind in [Step.INFERENCE, Step.TRAINING] * 4:
+        scene.job.kind = kind
+        scene.run(4)
+    assert scene.outcome() == [("Resolved", "DataLoaderStall", 1)]
 
 
 HALF = {scheduler.RUN_DELAY: 0.48}

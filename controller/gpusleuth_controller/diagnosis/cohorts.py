@@ -162,7 +162,7 @@ class Cohort(msgspec.Struct):
         if not is_superseded and (unseen := _goes_on_without_peers(incident, detector)):
             return incident.goes_on(unseen, incident.finding.status, gpus_of(ranks), now)
         # Between two spikes a job looks healthy, so time in which nobody looked shows nothing.
-        since = detector.seen_since() if shape is Shape.SPIKES else 0.0
+        since = detector.seen_since(incident.slow_until) if shape is Shape.SPIKES else 0.0
         if not incident.has_recovered(slowdown.end, is_superseded=is_superseded, seen_since=since):
             return None
         return None if self._goes_on_in_spikes(incident, ranks) else self.close(now)
@@ -183,14 +183,17 @@ def _with_ranks_unheard(
     known: Status, status: Status, verdict: Verdict, ranks: Sequence[Trail]
 ) -> tuple[Status, bool]:
     """What an open finding should say, and whether the slowness is now another incident's."""
-    if known.cause is Cause.UNKNOWN:  # Its culprit stood out only beside its peers.
-        is_news = status.cause is not Cause.UNKNOWN or not known.culprit.node
-        return status if is_news else known, False
     nodes = {trail.node for trail in heard(ranks, verdict.case.slowdown.end)}
     node, charge = known.culprit.node, verdict.charge
-    if node and node not in nodes:  # The other ranks cannot refute it.
-        is_of_another = verdict.case.trail.node != node  # The evidence may reach back to its own.
-        return known, bool(is_of_another and charge and charge.is_measured and charge.is_local)
+    is_unheard = bool(node) and node not in nodes
+    is_of_another = verdict.case.trail.node != node  # The evidence may reach back to its own.
+    is_proven = bool(charge and charge.is_measured and charge.is_local)
+    if known.cause is Cause.UNKNOWN:  # Its culprit stood out only beside its peers.
+        is_hearsay = is_unheard and is_of_another and not is_proven
+        is_news = (status.cause is not Cause.UNKNOWN and not is_hearsay) or not node
+        return status if is_news else known, False
+    if is_unheard:  # The other ranks cannot refute it.
+        return known, is_of_another and is_proven
     if status.cause is not Cause.UNKNOWN:
         return status, False
     # If its cause has gone, the next may be out of sight. An imbalance shows only beside peers.

@@ -170,8 +170,10 @@ class Detector(msgspec.Struct):
         end = max(sample.end for sample in spikes.samples if self.is_spike(sample))
         return Slowdown(Shape.SPIKES, [s for s in spikes.samples if s.end <= end], spikes.reference)
 
-    def seen_since(self) -> float:
-        """When the samples last came back after a gap."""
+    def seen_since(self, last_spike: float) -> float:
+        """When the samples last came back after a gap, unless those between gaps are enough."""
+        if sum(s.end - s.start for s in self.recent if s.start >= last_spike) >= SPIKE_SECONDS:
+            return 0.0
         pairs = itertools.pairwise(reversed(self.recent))
         return next((one.start for one, earlier in pairs if one.start - earlier.end > _GAP), 0.0)
 
