@@ -57,6 +57,17 @@ def cost(figures):
     )
 
 
+def report_upkeep(run):
+    """Leases and snapshots go by the real clock, so a slowed run has too many for each batch."""
+    upkeep, whole = (each["cpu"] / each["at"] for each in (run.upkeep, run.healthy))
+    batches = run.healthy["ingest_batches_total"] / run.healthy["at"]
+    seconds = (whole - (1 - run.speed) * upkeep) / batches
+    print(
+        f"  {upkeep:.2f} of its {whole:.2f} cores are upkeep; with that slowed too, healthy: "
+        f"{seconds * 1e3:.2f} ms a batch, {WINDOW / seconds:.0f} nodes a core"
+    )
+
+
 def report(run):
     ranks, score = run.nodes * RANKS_PER_NODE, run.score
     shape = "one job" if run.is_one_job else "a job each"
@@ -67,6 +78,8 @@ def report(run):
     if run.speed != 1:
         print("  nodes a core are extrapolated, and delays are those of a lighter load")
     print(f"  healthy: {cost(run.healthy)}\n  with faults: {cost(run.faulty)}")
+    if run.upkeep:
+        report_upkeep(run)
     print(f"  memory: {run.idle_bytes / 1e6:.0f} MB + {rank_bytes / 1e3:.0f} kB a rank")
     if run.speed == 1:
         print(f"  Redis: {run.redis_bytes / ranks / 1e3:.0f} kB a rank")
@@ -78,7 +91,7 @@ def report(run):
     print(
         f"  {len(score.found)} of {score.planted} faults named with their rank, "
         f"{len(score.misnamed)} misnamed, {len(score.false)} false in {run.healthy_rank_hours:.0f} "
-        f"healthy rank-hours, {run.errors:.0f} errors"
+        f"healthy rank-hours, {run.errors:.0f} errors, {run.leases_lost:.0f} leases lost"
     )
     if score.found:
         delays = sorted(delay for _, (_, _, delay) in score.found)

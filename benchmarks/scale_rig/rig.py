@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -107,8 +108,10 @@ class Rig:
 
         _in_threads(create, jobs)
         yield
+        # One request for a thousand of them would time out.
         for kind in (MONITORED_JOBS, ANOMALIES):
-            client.request("DELETE", kind.path(namespace))
+            paths = [kind.path_of(item) for item in client.items(kind.path(namespace))]
+            _in_threads(partial(client.request, "DELETE"), paths)
 
     def watch_findings(self, namespace):
         """Gives a list that fills with each state of a finding, and when a user could see it."""

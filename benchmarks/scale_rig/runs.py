@@ -21,6 +21,7 @@ from support.waiting import eventually
 WARM_UP = 18.0
 _BETWEEN_FAULTS = 6.5
 _REPLICA_SETTLES, _REPLICA_MEASURED = 12.0, 6.0
+_UPKEEP_MEASURED = 6.0  # A round of snapshots.
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Run:
     # The growth of the figures while all is healthy, and from then until the faults' end.
     healthy: Counter = field(default_factory=Counter)
     faulty: Counter = field(default_factory=Counter)
+    upkeep: Counter = field(default_factory=Counter)  # With all jobs held, and no batches.
     shared: list = field(default_factory=list)  # The same for each of two replicas.
     idle_bytes: int = 0
     controller_bytes: int = 0
@@ -42,6 +44,7 @@ class Run:
     waits: list = field(default_factory=list)
     score: Score | None = None
     errors: int = 0
+    leases_lost: int = 0
 
     @property
     def fault_at(self):
@@ -143,6 +146,10 @@ def perform(run, rig):
         run.errors = sum(
             each["worker_errors_total"] + each["worker_values_skipped_total"] for each in last
         )
+        run.leases_lost = sum(each["worker_leases_lost_total"] for each in last)
+        if run.speed != 1 and not run.is_one_job:
+            time.sleep(_UPKEEP_MEASURED)
+            run.upkeep = _growth(last[0], read()[0])
         _await_publishing(Store(redis.client), seen)
     (grown, *_), (before, *_), (after, *_), *later = readings
     run.healthy, run.faulty = _growth(grown, before), _growth(before, after)

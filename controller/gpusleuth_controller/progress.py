@@ -1,6 +1,7 @@
 """Keeps the status of MonitoredJobs up to date."""
 
 import logging
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # Every write reaches each of the job's agents, so write only changes, and not too often.
 _REPORT_SECONDS = 2.0
+WRITES_PER_REPORT = 50  # An emptied Redis or a lost network changes every job at once.
 
 
 def report(
@@ -37,13 +39,18 @@ def report(
     seen = dict.fromkeys(monitored.keys() - store.jobs(), (Progress(), Sight()))
     seen |= {h.lease.job: (progress, h.view.sight) for h in held_jobs if (progress := h.progress)}
 
-    def write(job: JobId) -> None:
+    changed = {}
+    for job in (seen.keys() & monitored.keys()) - resting.keys():
         (progress, sight), found = seen[job], monitored[job]
         if (status := with_coverage(progress, found.pods, sight)) != found.status:
-            resting[job] = time.monotonic() + found.seconds_between_writes
-            write_status(client, found, status)
+            changed[job] = status
 
-    attempt_each(write, (seen.keys() & monitored.keys()) - resting.keys())
+    def write(job: JobId) -> None:
+        resting[job] = time.monotonic() + monitored[job].seconds_between_writes
+        write_status(client, monitored[job], changed[job])
+
+    # By chance, so that jobs that keep changing, or are refused, cannot keep the others waiting.
+    attempt_each(write, random.sample(list(changed), min(len(changed), WRITES_PER_REPORT)))
 
 
 def keep_reporting(

@@ -149,6 +149,7 @@ def test_a_stream_that_no_worker_reads_is_bounded(channel, redis_server, monkeyp
 
 def test_a_jobs_keys_are_versioned_and_share_a_cluster_slot_whatever_its_name():
     keys = JobKeys.of(JOB._replace(name="{}}{"))
+    keys = (*keys, keys.past, keys.pods, keys.kernel_requests)
     assert all(key.startswith("gpusleuth:v1:") for key in keys)
     assert len({key_slot(key.encode()) for key in keys}) == 1
 

@@ -255,6 +255,22 @@ def test_coverage_follows_the_worker_and_is_withdrawn_once_redis_has_forgotten_t
     assert "ranksExpected" not in status
 
 
+def test_when_all_jobs_change_at_once_their_coverage_is_written_a_few_at_a_time(
+    cluster, redis_server, namespace, monkeypatch
+):
+    monkeypatch.setattr(progress, "WRITES_PER_REPORT", 2)
+    held = []
+    for name in "abcde":
+        job = MonitoredJob(name, JOB._replace(namespace=namespace.name, name=name), pods=())
+        cluster.client.request("POST", MONITORED_JOBS.path(namespace.name), job.resource())
+        held.append(HeldJob(Lease.take(redis_server.client, job.job, 300), taken_at=0))
+        held[-1].progress = Progress.of(7, 8, model_ready=True)
+    for written in (2, 4, 5):
+        mirror = SimpleNamespace(jobs={j.job: j for j in map(MonitoredJob.of, namespace.jobs())})
+        progress.report(cluster.client, mirror, Store(redis_server.client), held)
+        assert sum(MonitoredJob.of(j).status.ranks == "7/8" for j in namespace.jobs()) == written
+
+
 def remarks(namespace):
     return [each["status"]["summary"].partition(". ")[2] for each in namespace.anomalies()]
 
