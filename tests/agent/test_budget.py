@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpusleuth_agent.collectors.steps import exposure_for
 from gpusleuth_agent.uprobes.budget import Budget
 
 
@@ -56,3 +57,27 @@ def test_a_spent_group_rests_for_its_cycle():
     assert not budget.attached and budget.next_check == pytest.approx(4.2)
     budget.settle(0, now=4.21)
     assert budget.attached and budget.spare == pytest.approx(0.002, rel=0.01)
+
+
+def test_a_group_in_debt_soon_follows_a_shorter_exposure():
+    budget = Budget(0.01, shortest_exposure=30, now=0)
+    budget.settle(0.2, now=1)
+    assert budget.attached and budget.next_check <= 1.25
+    budget.shortest = 0.1
+    budget.settle(0.05, now=budget.next_check)
+    assert not budget.attached
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "seconds"),
+    [
+        ([1] * 50, 0.1),
+        ([1] * 25 + [2000] + [1] * 25, 0.1),
+        ([100, 60_000, 100], 0.3),
+        ([20, 20, 20, 150], 0.45),
+        ([4000], 12),
+    ],
+    ids=["fast", "fast with a pause", "a checkpoint", "uneven requests", "slow"],
+)
+def test_probes_stay_for_three_of_the_longest_steps_that_are_no_pause(milliseconds, seconds):
+    assert exposure_for([each * 10**6 for each in milliseconds]) == pytest.approx(seconds)

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 
 import pytest
 
@@ -182,27 +183,38 @@ def test_a_server_and_then_a_loop_with_no_optimizer_in_a_container():
 
 def test_loader_workers_are_not_ranks_and_fast_steps_keep_to_the_budget():
     source = """
-        import time, torch
+        import itertools, time, torch
         model = torch.nn.Linear(2, 2)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         loader = torch.utils.data.DataLoader(torch.ones(10**6, 2), num_workers=1)
         next(iter(loader))
         batches = iter(loader)
         print("ready")
-        while True:
+        input()
+        for number in itertools.count():
             model(torch.ones(2)).sum().backward()
+            if number == 5:
+                time.sleep(0.8)  # One long step must not set the length of the stretches.
             optimizer.step()
     """
     with python_child(source, env={"RANK": "0"}) as job, observe(job.pid, only=["steps"]) as seen:
         job.hear()
         seen.wait_attached(job.pid, "steps")
-        first, before = len(seen.batches), seen.status("steps").probe_seconds
+        first, uprobes = len(seen.batches), seen.agent.node.uprobes
+        job.tell("go")
         seen.wait_windows(16)
-        spent = seen.status("steps").probe_seconds - before
+        uprobes.count_costs()
+        spent = {group.name: cost for group, cost in uprobes.probe_seconds.copy().items()}
         seconds = (seen.batches[-1].end_ns - seen.batches[first].start_ns) / SECOND_NS
         assert {rank.pid for rank in seen.ranks()} == {job.pid}
         assert len(seen.agent.node.processes.by_pid) > 1
     steps = seen.steps()
     assert len(steps) > 100
+    assert max(step.duration_ns for step in steps) > 0.75 * SECOND_NS
     assert total(steps, "duration") < 0.7 * seconds
-    assert spent < 0.01 * (seconds + 10) + 0.05  # The budget, its savings, and one last stretch.
+    assert spent["steps"] > 0 and spent["steps.work"] > 0
+    budgets = {"steps": 0.01, "steps.inference": 0.01, "steps.work": 0.001}
+    for name, cost in spent.items():
+        assert cost < budgets[name] * (seconds + 10) + 0.05  # With savings, and one last stretch.
+    gaps = [after.start_ns - step.start_ns - step.duration_ns for step, after in pairwise(steps)]
+    assert max(gaps) > 0.3 * SECOND_NS  # The probes left, and came back.

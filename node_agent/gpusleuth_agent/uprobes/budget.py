@@ -9,6 +9,7 @@ _BURST_SECONDS = 10.0  # A quiet group may save up this many seconds' allowance.
 CYCLE_SECONDS = 0.4  # A hot group is attached about this often: once or more in every window.
 _LONGEST_CHECK = 5.0  # The kernel wakes the agent sooner if the budget is spent.
 _SHORTEST_CHECK = 0.002
+_CHECK_IN_DEBT = 0.25  # No alarm is set then, and `shortest` may be lowered meanwhile.
 _ATTACH_COST = 0.0002  # Patching the code and flushing the TLB also take the job's time.
 
 
@@ -51,5 +52,5 @@ class Budget:
         elif self.spare:
             wait = _LONGEST_CHECK - now % _LONGEST_CHECK  # All quiet groups share one wake-up.
         else:
-            wait = self._attached_at + self.shortest - now
+            wait = min(self._attached_at + self.shortest - now, _CHECK_IN_DEBT)
         self.next_check = now + min(max(wait, _SHORTEST_CHECK), _LONGEST_CHECK)

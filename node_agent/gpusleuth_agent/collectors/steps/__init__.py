@@ -10,6 +10,7 @@ model has it for only some steps. It leaves out attention, and what a CUDA graph
 
 import ctypes
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 from ctypes import c_uint32, c_uint64
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from gpusleuth_core.batches import SECOND_NS, Step
 _LIBRARY = r"libtorch_cpu[-.]"
 _SHORTEST_EXPOSURE = 0.1
 _STEPS_PER_EXPOSURE = 3
+_PAUSE_IN_STEPS = 10
 _PATIENCE_NS = 3 * SECOND_NS  # For named regions, before the far hotter products are probed.
 
 
@@ -84,6 +86,13 @@ class _Rhythm:
 
 def _is_loader_worker(process: Process) -> bool:
     return process.helper_of is not None and process.stat.is_fork
+
+
+def exposure_for(durations_ns: list[int]) -> float:
+    """Leaves out pauses such as checkpoints: the fast steps after one would pay for its length."""
+    usual = sorted(durations_ns)[len(durations_ns) // 2]
+    longest = max(each for each in durations_ns if each <= _PAUSE_IN_STEPS * usual)
+    return max(_STEPS_PER_EXPOSURE * longest / SECOND_NS, _SHORTEST_EXPOSURE)
 
 
 class StepsCollector(Collector):
@@ -146,18 +155,18 @@ class StepsCollector(Collector):
                 process.saw_work()
                 rhythm.saw_named_work(progress.worked_at)
         for group, ring in self._rings.items():
-            longest: dict[Process, int] = {}
+            durations: defaultdict[Process, list[int]] = defaultdict(list)
             for step in ring.drain():
                 owner = window.processes.get(step.pid)
                 # Products recur in a training step too, until their probes have been detached.
                 if owner and (group is self._named or self._names_nothing(owner)):
                     owner.saw_work()
                     window.rank(owner).steps.append(step.message())
-                    longest[owner] = max(longest.get(owner, 0), step.duration_ns)
-            for process, duration_ns in longest.items():
-                seconds = _STEPS_PER_EXPOSURE * duration_ns / SECOND_NS
+                    durations[owner].append(step.duration_ns)
+            for process, durations_ns in durations.items():
+                seconds = exposure_for(durations_ns)
                 for exposed in (group, self._weighing):
-                    self._uprobes.expose_for(exposed, process, max(seconds, _SHORTEST_EXPOSURE))
+                    self._uprobes.expose_for(exposed, process, seconds)
 
     def health(self) -> Health:
         for process in list(self._rhythms):
