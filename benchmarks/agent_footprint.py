@@ -70,6 +70,12 @@ def memory(agent, field="Rss"):
     return usage.memory_mib(agent, field), helpers
 
 
+def course(values):
+    """Up to seven readings at even intervals, from the first to the last."""
+    places = sorted({round(sixth * (len(values) - 1) / 6) for sixth in range(7)})
+    return ", ".join(f"{values[place]:.1f}" for place in places)
+
+
 def measure(node, relay, minutes):
     agent = node.start_agent().process.pid
     let_run(node, 1)
@@ -82,10 +88,12 @@ def measure(node, relay, minutes):
     before = collectors_seconds(node)
     with usage.timing_bpf():
         marks, sizes = [totals(agent, relay)], [memory(agent)]
+        heaps = [sum(memory(agent, "Anonymous"))]  # The kernel may evict files, and hide a leak.
         for _ in range(max(round(minutes * 60 / ROUND_SECONDS), 2)):
             let_run(node, ROUND_SECONDS)
             marks.append(totals(agent, relay))
             sizes.append(memory(agent))
+            heaps.append(sum(memory(agent, "Anonymous")))
     rounds = [
         {key: (new[key] - old[key]) / (new["seconds"] - old["seconds"]) for key in new}
         for old, new in itertools.pairwise(marks)
@@ -104,9 +112,13 @@ def measure(node, relay, minutes):
     print(f"  Traffic, both ways: {rate('bytes', form='.1f', unit=1000)} kB/s")
     own, helper = sizes[-1]
     print(f"  Resident: {own:.0f} MiB, and {helper:.0f} MiB in the NVML helper")
-    print(f"    both, at the start and the end: {sum(sizes[0]):.1f} and {sum(sizes[-1]):.1f} MiB")
-    print(f"    of which heaps, not files: {sum(memory(agent, 'Anonymous')):.0f} MiB")
+    print(f"    both, from the start to the end: {course([sum(both) for both in sizes])} MiB")
+    print(f"    of which heaps, not files: {course(heaps)} MiB")
     print(f"  BPF maps: {usage.maps_mib(agent):.0f} MiB")
+    findings = node.namespace.anomalies()
+    print(f"  Findings about this healthy job: {len(findings)}")
+    for finding in findings:
+        print(f"    {finding.get('status', {}).get('summary')}")
 
 
 def main():

@@ -89,7 +89,8 @@ class Node:
     def start_job(self):
         """Returns once every rank has made a step."""
         pod = Pod("llama-worker-0", str(uuid.uuid4()), _NAME)
-        namespace, client = self._cluster.new_namespace().name, self._cluster.client
+        self.namespace = self._cluster.new_namespace()
+        namespace, client = self.namespace.name, self._cluster.client
         job = MonitoredJob("llama", JobId(namespace, "Job", "llama", str(uuid.uuid4())), (pod,))
         client.request("POST", MONITORED_JOBS.path(namespace), job.resource())
         self._stack.callback(client.request, "DELETE", MONITORED_JOBS.path(namespace, "llama"))
