@@ -27,6 +27,9 @@ NODES = {
 }
 WARM_UP_SECONDS = 30
 ROUND_SECONDS = 15
+VISIT_SECONDS = {"healthz": 10, "readyz": 10, "metrics": 30}  # A kubelet's, and Prometheus's.
+
+next_visits = dict.fromkeys(VISIT_SECONDS, 0.0)
 
 
 def fetch(node, path):
@@ -40,13 +43,13 @@ def collectors_seconds(node):
 
 
 def let_run(node, seconds):
-    """With a kubelet's probes every 10 s, and Prometheus's scrape every 30 s."""
     for _ in range(2 * seconds):
         time.sleep(0.5)
         if node.hardware:
             node.hardware.move()
-        for path, period in (("healthz", 10), ("readyz", 10), ("metrics", 30)):
-            if int(2 * time.monotonic()) % (2 * period) == 0:
+        for path, period in VISIT_SECONDS.items():
+            if time.monotonic() >= next_visits[path]:
+                next_visits[path] = time.monotonic() + period
                 fetch(node, path)
 
 
