@@ -234,6 +234,49 @@ def test_the_rank_that_called_something_else(stalled, ranks, operation, fields):
     assert (status.cause, status.culprit.rank) == (Cause.COLLECTIVE_MISMATCH, 1)
 
 
+def in_two_groups(stalled, groups):
+    """Each rank, having often called both groups, now waits in the one given for it."""
+    job, diagnoser = stalled(*range(len(groups)), ranks=len(groups))
+    for rank, group in zip(job.ranks, groups, strict=True):
+        rank.call("all_reduce", 99, bytes=4096, communicator="1", waited_ns=1000)
+        rank.call("all_reduce", 100, bytes=4096, communicator=group)
+    return job, diagnoser
+
+
+@pytest.mark.parametrize(("groups", "culprit"), [("01", None), ("0010", 2), ("00000100", 5)])
+def test_ranks_that_make_their_usual_calls_in_different_orders(stalled, groups, culprit):
+    job, diagnoser = in_two_groups(stalled, groups)
+    status = hang(job.feed(diagnoser, 12))
+    assert (status.cause, status.culprit.rank) == (Cause.COLLECTIVE_MISMATCH, culprit)
+    assert "in group 0" in status.summary and "in group 1" in status.summary
+
+
+def test_waiting_in_different_groups_is_no_deadlock_if_one_call_has_all_its_members(stalled):
+    job, diagnoser = in_two_groups(stalled, "01")
+    job.ranks[1].calls.insert(0, {**job.ranks[0].calls[-1], "waited_ns": 1000})
+    assert job.feed(diagnoser, 20) == []
+    assert hang(job.feed(diagnoser, 10)).cause is Cause.UNKNOWN
+
+
+@pytest.mark.parametrize(
+    ("operations", "signals", "causes"),
+    [
+        (("recv", "recv"), {}, {Cause.COLLECTIVE_MISMATCH}),
+        (("send", "send"), {}, {Cause.COLLECTIVE_MISMATCH}),
+        (("send", "recv"), {}, set()),
+        (("recv", "recv"), {host.IO_WAIT: 0.9}, set()),
+        (("recv", "recv"), {network.RETRANSMITS: 1}, {Cause.NETWORK_FAULT}),
+    ],
+)
+def test_stages_that_wait_for_each_other(stalled, operations, signals, causes):
+    job, diagnoser = stalled(0, 1, ranks=2)
+    for rank, operation in zip(job.ranks, operations, strict=True):
+        rank.call(operation, 7, peer=1 - rank.number, waited_ns=1000)
+        rank.call(operation, 8, peer=1 - rank.number)
+    job.ranks[0].signals = signals
+    assert {finding.status.cause for finding in job.feed(diagnoser, 12)} == causes
+
+
 def test_a_link_that_went_down(stalled):
     job, diagnoser = stalled()
     job.ranks[3].event(network.LINK_CHANGE, "eth0", state="down")
@@ -290,6 +333,50 @@ def test_a_rank_that_ends_well_counts_only_if_the_others_are_left_waiting(stalle
     assert job.feed(diagnoser, 5) == []
     status = hang(job.feed(diagnoser, 7))
     assert (status.cause, status.culprit.rank) == (Cause.RANK_EXITED, 1)
+
+
+@pytest.mark.parametrize("how", [{"code": 0}, {"signal_name": "SIGTERM"}])
+def test_a_rank_that_leaves_a_job_with_long_steps_is_not_forgotten(stalled, how):
+    job, diagnoser = stalled(3, step=5, seconds=90)
+    job.ranks[3].exit(**how)
+    status = hang(job.feed(diagnoser, 50))
+    assert (status.cause, status.culprit.rank) == (Cause.RANK_EXITED, 3)
+
+
+def test_a_rank_that_the_job_has_done_without_is_not_blamed_for_a_later_hang(learned):
+    job, diagnoser = learned(seconds=12)
+    job.ranks[3].exit(code=0)
+    assert job.feed(diagnoser, 30) == []
+    enter_without(job, job.ranks[2])
+    status = hang(job.feed(diagnoser, 12))
+    assert (status.cause, status.culprit.rank) == (Cause.RANK_STALLED, 2)
+
+
+@pytest.mark.parametrize("has_successor", [False, True])
+def test_a_death_stays_the_cause_and_its_cost_grows_while_the_others_wait(stalled, has_successor):
+    job, diagnoser = stalled(2, 3)
+    job.ranks[3].exit(signal_name="SIGKILL")
+    findings = job.feed(diagnoser, 5)
+    if has_successor:
+        diagnoser = Diagnoser.restore(JOB, diagnoser.snapshot())
+        for rank in job.ranks[:2]:
+            rank.call("all_reduce", 100, bytes=4096)
+        job.ranks[2].call("all_reduce", 99, bytes=4096, waited_ns=1000)
+    findings += job.feed(diagnoser, 85)
+    assert {(f.status.cause, f.status.culprit.rank) for f in findings} == {(Cause.RANK_EXITED, 3)}
+    assert 4 * 79 <= hang(findings).impact.gpu_seconds_lost <= 4 * 91
+
+
+@pytest.mark.parametrize("killed", [[1], [1, 0]], ids=["one rank", "the whole container"])
+def test_a_kill_for_lack_of_memory(stalled, killed):
+    job, diagnoser = stalled(1, ranks=2)
+    for order, number in enumerate(killed):
+        # A rank's events are timed by its number.
+        job.ranks[order].event(kernel_log.OOM_KILL, shared=True, pid=job.ranks[number].pid)
+        job.ranks[number].exit(signal_name="SIGKILL")
+    status = hang(job.feed(diagnoser, 4))
+    assert (status.cause, status.culprit.rank) == (Cause.RANK_EXITED, 1)
+    assert "was killed by SIGKILL for lack of memory" in status.summary
 
 
 def test_ctrl_c_that_one_rank_swallows_and_the_other_trips_over(stalled):

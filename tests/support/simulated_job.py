@@ -22,6 +22,7 @@ class SimulatedRank:
 
     def heal(self):
         self.neighbour = 0.0  # The share of its CPU that another process takes.
+        self.stolen = 0.0  # The share of its CPU that the hypervisor withholds.
         self.sleep = 0.0  # Seconds per step, outside any phase.
         self.data = 0.0  # Seconds per step in the loader.
         self.extra_forward = 0.0  # Seconds of computing per step.
@@ -30,7 +31,7 @@ class SimulatedRank:
         self.signals = {}  # Any other signal's value, by Signal or by (Signal, subject).
 
     def own_time(self, speed):
-        computing = self.work * self.rows / speed / (1 - self.neighbour)
+        computing = self.work * self.rows / speed / (1 - self.neighbour) / (1 - self.stolen)
         return computing + self.sleep + self.data + self.extra_forward + self.handling
 
     def call(self, operation, sequence, **fields):
@@ -162,9 +163,10 @@ class SimulatedJob:
                 message.collectives.add(arrival_ns=start_ns, **call)
             for is_shared, event in rank.events:
                 place = batch.shared if is_shared else message.measurements
-                place.events.add(at_ns=start_ns + rank.number, **event)
+                place.events.add(at_ns=start_ns + 1000 * rank.number, **event)
             rank.calls, rank.events = [], []
-            computing = rank.work * rank.rows / self.speed + rank.extra_forward
+            # The scheduler's clock runs on while the hypervisor has the CPU.
+            computing = rank.work * rank.rows / self.speed / (1 - rank.stolen) + rank.extra_forward
             running = 0 if self.is_stalled else computing / self._unfinished[0]
             delayed = running * rank.neighbour / (1 - rank.neighbour)
             values = {
@@ -174,6 +176,9 @@ class SimulatedJob:
                 (scheduler.CPU_TAKEN, "pid 77 (miner)"): delayed * WINDOW,
                 **rank.signals,
             }
+            if rank.stolen:
+                steal = {"signal": scheduler.CPU_STEAL.name, "subject": str(rank.number)}
+                batch.shared.readings.add(**steal, value=rank.stolen * WINDOW)
             for key, value in values.items():
                 signal, subject = key if isinstance(key, tuple) else (key, "")
                 named = {"signal": signal.name, "subject": subject}

@@ -1,4 +1,4 @@
-"""Who is in a job: each rank's trail, for as long as it reports and a little after it has ended."""
+"""Who is in a job: each rank's trail, for as long as it reports or its peers may wait for it."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from gpusleuth_core.columns import columns_of
 
 TOGETHER = "job"  # The cohort of all ranks that communicate.
 _RANK_SILENCE = 10.0
-_REMEMBERED_SECONDS = 25.0
+_REMEMBERED_SECONDS, _MISSED_SECONDS = 25.0, 3600.0
 _AWAITED_SECONDS = 600.0
 _TIDYING_INTERVAL = 2.0
 _Parts = columns_of(FeatureBatch, "ranks")
@@ -84,7 +84,21 @@ class Roster:
                 spans[key] = needed(*key)
             trail.keep(*spans[key])
         self.past.forget(before=now - _AWAITED_SECONDS)
-        self.departed = [t for t in self.departed if now - t.heard_at < _REMEMBERED_SECONDS]
+        self._forget_departed(now)
+
+    def _forget_departed(self, now: float) -> None:
+        """A rank is missed for as long as its peers live on and make no step without it."""
+        if not self.departed:
+            return
+        peers = [trail for trail in self.present() if trail.communicates]
+        joined = min((trail.first_heard_at for trail in peers), default=now)
+        stepped = max((trail.stepped_from for trail in peers), default=now)
+
+        def is_remembered(trail: Trail) -> bool:
+            is_missed = trail.communicates and max(joined, stepped) <= trail.heard_at
+            return now - trail.heard_at < (_MISSED_SECONDS if is_missed else _REMEMBERED_SECONDS)
+
+        self.departed = list(filter(is_remembered, self.departed))
 
     def _remove(self, trail: Trail) -> None:
         del self._by_node[trail.node][trail.pid]

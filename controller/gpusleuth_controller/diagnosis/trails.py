@@ -45,6 +45,7 @@ class Trail:
     progress: Progress = field(default_factory=Progress)
     heard_at: float = 0.0
     has_stepped: bool = False
+    stepped_from: float = 0.0  # When its latest finished steps began.
     followed_since: float = math.inf  # Its first step since it was last unheard.
     unheard: tuple[float, float] = (0.0, 0.0)  # Covers the gaps since it last stepped.
     communicates: bool = False
@@ -90,6 +91,7 @@ class Trail:
             self.unheard = 0.0, start
         if sums := sums_of(rank.steps[:], window.end_ns, offset):
             self.followed_since, self.has_stepped = min(self.followed_since, end), True
+            self.stepped_from = sums[-1].start
         wanted = _read_at_once()
         readings = [(s, r) for r in rank.measurements.readings[:] if (s := r.signal) in wanted]
         blocked = self._blocked(readings, end)

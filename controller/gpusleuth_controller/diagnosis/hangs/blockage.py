@@ -1,11 +1,12 @@
 """Every rank waits, so the fault lies between them or under them.
 
 A link that went down or a connection that keeps sending again convicts the network. Without either
-the cause is unknown, and a transfer that is merely long is no hang while its bytes flow.
+it is a deadlock or unknown, and a transfer that is merely long is no hang while its bytes flow.
 """
 
 from collections.abc import Sequence
 
+from gpusleuth_controller.diagnosis.hangs.deadlock import deadlock
 from gpusleuth_controller.diagnosis.hangs.reasons import (
     Reason,
     is_waiting,
@@ -60,12 +61,15 @@ def blockage(
     senders = [trail for trail in ranks if _retransmits(trail, since)]
     if unheard := [trail for trail in ranks if not is_waiting(trail)]:
         senders, stuck = [], "the others wait in a collective that cannot complete"
-    if not senders and overdue < _PATIENCE_WITHOUT_CAUSE:
+    cycle = None if senders or unheard else deadlock(ranks)
+    if not (senders or cycle) and overdue < _PATIENCE_WITHOUT_CAUSE:
         return None
     # Reading every rank is slow, but one pair's long transfer must not be called a hang.
     likeliest = [*senders[:_MOST_EXAMINED], *spread(ranks, _MOST_EXAMINED)]
     if any(map(_is_flowing, dict.fromkeys(likeliest if is_known else [*likeliest, *ranks]))):
         return None
+    if cycle:
+        return cycle
     if senders:
         clause = f"packets from {names(senders)} are not getting through"
         action = "Check the switches, routes and network policies between the job's nodes."

@@ -3,7 +3,8 @@
 Convicts: it ended with no failed collective of its own, and afterwards another rank's collective
 failed or went on waiting, or that rank failed too.
 
-Acquits: a job whose ranks all end well, or are all ended from outside in the same way.
+Acquits: a job whose ranks all end well, or are all ended from outside in the same way, unless
+that was for lack of memory.
 """
 
 from collections.abc import Sequence
@@ -34,6 +35,11 @@ def _suffers(trail: Trail, first: Exit) -> bool:
     return bool(trail.progress.failed) or ended[1:] != first[1:]
 
 
+def _out_of_memory_at(trail: Trail, ended: Exit) -> float | None:
+    kills = trail.events(kernel_log.OOM_KILL) if ended.signal == "SIGKILL" else ()
+    return next((at for at, event in kills if event.details.get("pid") == str(trail.pid)), None)
+
+
 def departure(ranks: Sequence[Trail], is_overdue: bool) -> Reason | None:
     """An orderly end counts only once the others have waited in vain for too long."""
     ends = [(end, t) for t in ranks if (end := t.progress.exit) and not t.progress.failed]
@@ -43,10 +49,14 @@ def departure(ranks: Sequence[Trail], is_overdue: bool) -> Reason | None:
     victims = [trail for trail in ranks if trail is not culprit and _suffers(trail, first)]
     if first.signal in _ASKED_TO_STOP or first.code == 0:  # Ctrl-C can end in either.
         victims = [trail for trail in victims if is_overdue and is_waiting(trail)]
+    is_out_of_memory = _out_of_memory_at(culprit, first) is not None
+    if is_out_of_memory:
+        # The kernel may kill a whole container. It chooses one process, and logs that one first.
+        killed = {t: at for end, t in ends if (at := _out_of_memory_at(t, end)) is not None}
+        culprit = min(killed, key=killed.__getitem__)
+        victims = [t for t in (*victims, *killed) if t is not culprit]
     if not victims:
         return None
-    kills = (event.details.get("pid") for _, event in culprit.events(kernel_log.OOM_KILL))
-    is_out_of_memory = str(culprit.pid) in kills
     failed = victims[0].progress.failed
     return Reason(
         Cause.RANK_EXITED,

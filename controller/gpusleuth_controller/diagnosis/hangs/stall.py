@@ -50,7 +50,7 @@ def _is_spinning(trail: Trail) -> bool:
     )
 
 
-def _has_excuse(trail: Trail) -> bool:
+def has_excuse(trail: Trail) -> bool:
     if is_stopped(trail):
         return False
     stretch = lately(trail)
@@ -88,7 +88,7 @@ def stall(ranks: Sequence[Trail], since: float, silence: float) -> Reason | None
         absent = behind
     elif not waiting:
         return None
-    if not absent or (silence < LONGEST_EXCUSE and any(map(_has_excuse, absent))):
+    if not absent or (silence < LONGEST_EXCUSE and any(map(has_excuse, absent))):
         return None
     calls = [call for trail in waiting for call in trail.progress.unfinished.values()]
     awaited = str(min(calls, key=lambda call: call.at)) if calls else "their next collective"

@@ -121,7 +121,10 @@ class HangWatch(msgspec.Struct):
         reason = self._reason(ranks, silence, allowed, now, is_over)
         if reason and silence < allowed and not (has_exit or self._is_unlike_a_rest(reason)):
             return None
-        return self._publish(reason, ranks, silence, period, now) if reason else None
+        if reason:
+            return self._publish(reason, ranks, silence, period, now)
+        is_held_up = any(not t.progress.exit and now - t.heard_at <= _STALE for t in ranks)
+        return self.count_loss(silence, now) if is_held_up else None
 
     def _is_unlike_a_rest(self, reason: Reason) -> bool:
         """Then there is no need to outwait the job's long checkpoints."""
@@ -161,6 +164,8 @@ class HangWatch(msgspec.Struct):
         is_vaguer = reason.cause is Cause.UNKNOWN or (
             known and known.culprit.node and not reason.culprits
         )
+        if known and known.cause is Cause.RANK_EXITED:  # A successor has not seen the exit.
+            is_vaguer = is_vaguer or any(t.pid in self.pids.get(t.node, ()) for t in ranks)
         if known and known.cause is not Cause.UNKNOWN and is_vaguer:
             return self.count_loss(silence, now)
         culprit = replace(culprit_in_common(reason.culprits), nic=reason.nic)

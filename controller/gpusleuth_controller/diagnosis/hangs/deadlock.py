@@ -1,0 +1,58 @@
+"""Ranks made their usual calls, but in orders that leave each waiting for another.
+
+Convicts: every rank waits in a call that one of its members has not made. The culprits are those
+who wait apart from a majority.
+
+Acquits: a call that has all its members, which may yet finish, and a rank that is busy beside an
+asynchronous call. A lost message can look the same, so the network is examined first.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gpusleuth_controller.diagnosis.hangs.reasons import Reason, names, whereabouts
+from gpusleuth_controller.diagnosis.hangs.stall import has_excuse
+from gpusleuth_controller.diagnosis.progress import POINT_TO_POINT, Call
+from gpusleuth_controller.diagnosis.screening import spread
+from gpusleuth_controller.diagnosis.trails import Trail
+from gpusleuth_core.findings import Cause
+
+_MOST_EXAMINED = 128
+
+
+def _none_can_finish(ranks: Sequence[Trail]) -> bool:
+    calls = [call for trail in ranks for call in trail.progress.unfinished.values()]
+    hindmost: dict[tuple[str, str], int] = {}
+    for trail in ranks:
+        for group, number in trail.progress.entered.items():
+            hindmost[group] = min(hindmost.get(group, number), number)
+    has_both_ends = {call.collective.operation for call in calls} >= POINT_TO_POINT
+
+    def lacks_a_member(call: Call) -> bool:
+        if call.collective.operation in POINT_TO_POINT:
+            return not has_both_ends
+        return call.is_comparable and hindmost.get(call.place[:2], call.place[2]) < call.place[2]
+
+    return all(map(lacks_a_member, calls))
+
+
+def deadlock(ranks: Sequence[Trail]) -> Reason | None:
+    if not (all(trail.progress.unfinished for trail in ranks) and _none_can_finish(ranks)):
+        return None
+    if any(map(has_excuse, spread(ranks, _MOST_EXAMINED))):
+        return None
+    by_call = defaultdict(list)
+    for trail in ranks:
+        by_call[str(max(trail.progress.unfinished.values(), key=lambda c: c.at))].append(trail)
+    if len(by_call) < 2:
+        return None
+    (odd_call, odd), *_, (call, common) = sorted(by_call.items(), key=lambda pair: len(pair[1]))
+    return Reason(
+        Cause.COLLECTIVE_MISMATCH,
+        odd if len(odd) + len(common) == len(ranks) and len(odd) < len(common) else [],
+        confidence=85,
+        clause=f"{names(odd)} waits in {odd_call}, and {names(common)} in {call}",
+        chain=[*whereabouts(odd[0]), "every rank waits for a call that another cannot reach"],
+        action="Make all ranks call their collectives in one order, and pair each recv with a "
+        "send that comes first. The node is not to blame.",
+    )
