@@ -21,6 +21,7 @@ from gpusleuth_core.signals import Form, Signal, scheduler, steps
 _LAGS = (0.0, 0.05, 0.1, 0.2, 0.4)  # Seconds by which a signal may lead the delay.
 _FEWEST_GROUPS, _GROUP_SECONDS = 6, 0.3
 _LEAD_IN = 5.0
+_MOST_STOLEN = 0.9
 _OTHERS_COMPARED, _ENOUGH_WORKS = 15, 8
 _STANDARD_ERRORS = 6  # Neighbouring batches are alike, and many ranks give many chances.
 
@@ -219,6 +220,15 @@ class Case:
                 return None
             amounts.append(max(cpu - stretch.device_wait_share(), 0) * duration)
         return amounts[1] - amounts[0]
+
+    @cached_property
+    def worst_steal(self) -> Change | None:
+        """Of the CPU of its node that the hypervisor has withheld most, if more than before."""
+        return next((c for c in self.changes_by_subject(scheduler.CPU_STEAL) if c.rise > 0), None)
+
+    @property
+    def stolen_share(self) -> float:
+        return min(self.worst_steal.rise, _MOST_STOLEN) if self.worst_steal else 0.0
 
     @cached_property
     def works(self) -> list[int]:

@@ -8,12 +8,13 @@ from gpusleuth_controller.diagnosis import unexplained
 from gpusleuth_controller.diagnosis.cases import Case, Depth
 from gpusleuth_controller.diagnosis.detect import SPIKE_SECONDS, Detector
 from gpusleuth_controller.diagnosis.explain import Verdict, judge, judge_some, rests_on_one_sample
+from gpusleuth_controller.diagnosis.passing import is_refilling_its_cache
 from gpusleuth_controller.diagnosis.screening import own_times, shortlist
 from gpusleuth_controller.diagnosis.slowdowns import Shape, Slowdown, last_seconds
 from gpusleuth_controller.diagnosis.stretches import Stretch
 from gpusleuth_controller.diagnosis.trails import Trail, heard
 from gpusleuth_controller.diagnosis.tuning import Sensitivity
-from gpusleuth_core.findings import Culprit
+from gpusleuth_core.findings import Cause, Culprit
 from gpusleuth_core.signals import steps
 
 EVIDENCE_SECONDS = {**dict.fromkeys(Shape, 3.0), Shape.SPIKES: SPIKE_SECONDS}
@@ -73,7 +74,12 @@ def verdict_to_open(
     slowdown: Slowdown, detector: Detector, kind: int, ranks: Sequence[Trail], bar: Sensitivity
 ) -> Verdict | None:
     verdict = _verdict_above_the_bar(slowdown, detector, kind, ranks, bar)
-    return None if verdict and rests_on_one_sample(verdict) else verdict
+    return None if verdict and (_will_pass(verdict) or rests_on_one_sample(verdict)) else verdict
+
+
+def _will_pass(verdict: Verdict) -> bool:
+    is_reading = verdict.cause in (Cause.DISK_IO, Cause.DATA_LOADER_STALL)
+    return is_reading and is_refilling_its_cache(verdict.case)
 
 
 def _verdict_above_the_bar(

@@ -91,6 +91,10 @@ class Slowdown:
         return self.end - self.start
 
     @property
+    def age(self) -> float:
+        return self.end - min(self.since, self.start)
+
+    @property
     def lasting_seconds(self) -> float:
         """Without its longest sample, which may be no more than a checkpoint."""
         lengths = [sample.end - sample.start for sample in self.samples]

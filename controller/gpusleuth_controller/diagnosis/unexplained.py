@@ -10,8 +10,10 @@ import math
 from gpusleuth_controller.diagnosis.cases import Case
 from gpusleuth_controller.diagnosis.detect import Detector
 from gpusleuth_controller.diagnosis.explain import Verdict
+from gpusleuth_controller.diagnosis.passing import is_burst_of_steal, most_stolen
 from gpusleuth_controller.diagnosis.slowdowns import Shape, Slowdown
 from gpusleuth_controller.diagnosis.tuning import Sensitivity
+from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import scheduler, steps
 
 _SHORTEST_SECONDS, _SHORTEST_DRIFT = 4.0, 5.5
@@ -26,14 +28,16 @@ def is_worth_a_finding(
     """The verdict is on the last seconds of the slowdown."""
     case = verdict.case
     is_long = slowdown.seconds >= _SHORTEST_SECONDS and len(slowdown.samples) >= _FEWEST_SAMPLES
-    if not is_long or is_the_jobs_doing(case):
+    if not is_long or is_the_jobs_doing(case) or is_burst_of_steal(case):
         return False
     is_idle = is_asleep(case) and (not bar.seconds or slowdown.ratio >= bar.ratio_without_cause)
     if slowdown.shape is Shape.DRIFT:  # The modes have drifted along with it.
         is_lasting = slowdown.seconds > _SHORTEST_DRIFT and slowdown.is_unbroken
         return is_lasting and is_idle
     is_large = slowdown.ratio >= bar.ratio_without_cause
-    is_large = is_large and bool(verdict.charge or not may_be_the_processor(case, bar))
+    is_large = is_large and (
+        verdict.cause is Cause.WORKLOAD_IMBALANCE or not may_be_the_processor(case, bar)
+    )
     # The modes come last, because asking for them may start a fit.
     if slowdown.shape is not Shape.STEP or not (is_idle or is_large):
         return False
@@ -71,5 +75,4 @@ def may_be_the_processor(case: Case, bar: Sensitivity) -> bool:
         return False
     if (computing := case.extra_computing()) is None:
         return not case.has_baseline
-    stolen = max(case.rise(scheduler.CPU_STEAL), 0) * case.slowdown.pace
-    return computing + stolen >= case.slowdown.lost_per_step / 2
+    return computing + most_stolen(case) >= case.slowdown.lost_per_step / 2

@@ -4,7 +4,8 @@ Convicts: the data phase grew to twice its length or more, or the loader's worke
 own CPU, by about as much as a step lost.
 
 Acquits: a measured reason for the loader's slowness, such as storage or a CPU limit, takes its
-place. A loader that was always slow is the job's design.
+place. A loader that was always slow is the job's design, and time that the hypervisor withheld is
+not the loader's.
 """
 
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
@@ -20,7 +21,7 @@ def examine(case: Case) -> Charge | None:
     if data is None or not data.observed:
         return None
     lost, chain, changes = 0.0, [], []
-    if data.observed >= _SMALLEST_GROWTH * (data.baseline or 0):
+    if data.observed * (1 - case.stolen_share) >= _SMALLEST_GROWTH * (data.baseline or 0):
         lost += data.rise
         share = min(data.observed / case.slowdown.pace, 1)
         chain.append(f"{case.name} waits for its next batch for {share:.0%} of each step")

@@ -8,6 +8,7 @@ lasting slowdown.
 """
 
 from gpusleuth_controller.diagnosis.cases import Case, Charge
+from gpusleuth_controller.diagnosis.passing import is_paging_in
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import host, steps
 
@@ -28,19 +29,25 @@ def examine(case: Case) -> Charge | None:
     busiest = case.most_risen(host.DISK_BUSY)
     storage = f"disk {busiest}" if busiest else "storage"
     who = case.name if signal is host.IO_WAIT else f"the loader of {case.name}"
+    reason, faults = f"requests to {storage} take longer, or there are more", []
+    action = (
+        f"Find what else uses {storage} on {case.trail.node} (iostat, iotop), or move the job's "
+        "data to faster or separate storage."
+    )
+    if is_paging_in(case):
+        reason = f"{case.name} has far more page faults that need requests to {storage}"
+        action = f"Check that its mapped files still fit in the page cache. {action}"
+        faults = case.changes(host.MAJOR_FAULTS)
     return Charge(
         Cause.DISK_IO,
         explained=blocked / case.slowdown.lost_share,
         correlation=case.correlation(signal),
         clause=f"{case.where} is waiting for {storage}",
-        chain=[
-            f"requests to {storage} take longer, or there are more",
-            f"{who} is blocked on them",
-        ],
+        chain=[reason, f"{who} is blocked on them"],
         changes=[
             *case.changes(signal),
             *(case.changes(host.DISK_LATENCY, host.DISK_BUSY, subject=busiest) if busiest else ()),
+            *faults,
         ],
-        action=f"Find what else uses {storage} on {case.trail.node} (iostat, iotop), or move the "
-        "job's data to faster or separate storage.",
+        action=action,
     )
