@@ -53,8 +53,8 @@ def _said(trial):
 
 def _figures(runs):
     trials = _trials(runs)
-    ranked = [trial for trial in trials if trial.has_peers]
-    named = [trial for trial in ranked if trial.named_rank is not None]
+    ranked = [trial for trial in trials if trial.has_culprit]
+    named = [trial for trial in trials if trial.has_peers and trial.named_rank is not None]
     sudden = [trial for trial in trials if trial.episode.shape in _SUDDEN]
     hangs = [trial for trial in trials if trial.episode.shape == "hang"]
     false = sum(len(run.score.false_findings) for run in runs)
@@ -82,12 +82,12 @@ def _breakdown(heading, column, keyed_trials):
         (
             key,
             _share(trial.is_right for trial in trials),
-            f"{sum(t.has_right_rank for t in ranked)}/{len(ranked)}",
+            f"{sum(t.has_right_rank for t in ranked)}/{len(ranked)}" if ranked else "-",
             _median(trial.to_cause for trial in trials),
             f"{min(delays):.0%} to {max(delays):.0%}" if delays else "stopped",
         )
         for key, trials in sorted(groups.items())
-        for ranked in [[trial for trial in trials if trial.has_peers]]
+        for ranked in [[trial for trial in trials if trial.has_culprit]]
         for delays in [[t.episode.delay for t in trials if t.episode.shape != "hang"]]
     ]
     columns = [column, "Right cause", "Right rank", "Median time to cause", "Real delay"]
@@ -104,6 +104,7 @@ def _confusion(trials):
 
 def _calibration(runs):
     claims = [(t.said, t.said.cause in t.episode.causes) for t in _trials(runs) if t.said]
+    claims += [(status, False) for trial in _trials(runs) for status in trial.retracted]
     claims += [(r.status, False) for x in runs for r in x.score.false_findings + x.score.strays]
     claims = [(status.confidence, right) for status, right in claims if status.cause != "Unknown"]
     rows = [

@@ -27,8 +27,17 @@ class Trial:
     is_right: bool = False
     to_detection: float = math.inf
     to_cause: float = math.inf
-    was_revised: bool = False  # A wrong cause was published before the right one.
+    retracted: list[Status] = field(default_factory=list)  # Wrong causes before the right one.
     repeats: int = 0  # Further findings with a true cause.
+
+    @property
+    def was_revised(self):
+        return bool(self.retracted)
+
+    @property
+    def has_culprit(self):
+        """Only then can a rank be right or missed."""
+        return self.has_peers and self.episode.injections[0].rank is not None
 
     @property
     def named_rank(self):
@@ -97,7 +106,10 @@ def _judge(episode, until, histories, truth, score):
     if trial.is_right:
         right_at = next(report.at for report in main if report.status.cause in causes)
         trial.to_cause = right_at - episode.start
-        trial.was_revised = any(r.status.cause not in {*causes, Cause.UNKNOWN} for r in main)
+        firsts = {report.status.cause: report.status for report in reversed(main)}
+        trial.retracted = [
+            s for cause, s in firsts.items() if cause not in {*causes, Cause.UNKNOWN}
+        ]
     strays = [reports[-1] for reports in others if reports[-1].status.cause not in causes]
     score.strays += strays
     trial.repeats = max(len(others) - len(strays) - (len(causes) - 1), 0)

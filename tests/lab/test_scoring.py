@@ -88,6 +88,19 @@ def test_a_finding_that_lingers_earns_nothing_from_the_next_fault_unless_it_is_r
     assert [t.is_right for t in score(truth, [*lingering, said(37, GC)]).trials] == [True, True]
 
 
+def test_a_wrong_cause_that_was_taken_back_is_kept_once():
+    reports = [said(21, UNKNOWN), said(22, GC), said(23, GC), said(24, QUOTA)]
+    (trial,) = score(run(fault(QUOTA)), reports).trials
+    assert (trial.is_right, [status.cause for status in trial.retracted]) == (True, [GC])
+
+
+def test_silence_earns_no_rank_where_none_is_to_blame():
+    episode = fault(QUOTA)
+    assert score(run(episode), []).trials[0].has_culprit
+    episode.injections[0].rank = None
+    assert not score(run(episode), []).trials[0].has_culprit
+
+
 def test_two_faults_at_once_must_both_be_mentioned():
     def is_right(*reports):
         return score(run(fault(QUOTA, GC)), reports).trials[0].is_right
