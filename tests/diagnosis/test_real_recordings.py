@@ -1,15 +1,20 @@
 """Recordings of real runs, so that accuracy cannot slip unnoticed and old recordings still open."""
 
+import re
 from collections import defaultdict
+from statistics import median
 
 import pytest
 
 from gpusleuth_cli.inquiry import Inquiry
+from gpusleuth_core.findings import seconds_of
 from gpusleuth_core.recordings import read_recording
 from lab.replaying import replay
 from support.paths import ROOT
 
 RECORDINGS = ROOT / "tests" / "recordings"
+SLOWNESS = {True: "Slowdown", False: "TailLatency"}
+OF_A_LINK = ("NICContention", "NetworkFault")
 
 
 def findings_of(recording):
@@ -21,14 +26,44 @@ def findings_of(recording):
 
 
 @pytest.mark.parametrize(
-    ("workload", "faults"), [("pipeline", 6), ("transformer", 6), ("sharded", 11)]
+    ("run", "faults", "slowest"),
+    [("lab/pipeline", 6, 4), ("lab/transformer", 6, 6), ("lab/sharded", 11, 8), ("server", 11, 5)],
 )
-def test_every_fault_of_a_lab_run_is_named_and_nothing_else(workload, faults):
-    score = replay(RECORDINGS / "lab" / f"{workload}.truth.json").score
-    assert [(trial.is_right, trial.has_right_rank) for trial in score.trials] == [
-        (True, True)
-    ] * faults
+def test_every_fault_of_a_lab_run_is_named_and_nothing_else(run, faults, slowest):
+    """Its times are the recording's, and so the same on any machine."""
+    score = replay(RECORDINGS / f"{run}.truth.json").score
+    assert [trial.is_right for trial in score.trials] == [True] * faults
     assert score.false_findings + score.strays == []
+    for trial in score.trials:
+        is_hang, said = trial.episode.shape == "hang", trial.said
+        assert trial.has_right_rank or not trial.has_peers
+        assert trial.to_cause <= (11 if is_hang else slowest)
+        assert said.symptom == ("Hang" if is_hang else SLOWNESS[trial.has_peers])
+        assert said.culprit.nic == ("eth0" if said.cause in OF_A_LINK else None)
+        if said.cause in ("RankStalled", "CollectiveMismatch"):
+            assert re.match(rf"rank {said.culprit.rank} is in \S+ \(\S+\.py:\d+\)", said.chain[0])
+    assert median(t.to_cause for t in score.trials if t.episode.shape != "hang") <= 3
+
+
+@pytest.mark.parametrize(
+    ("name", "causes"), [("steal-after-a-quota", ["CPUThrottled"]), ("evicted-input", [])]
+)
+def test_what_the_machine_did_for_some_seconds_is_no_finding(name, causes):
+    assert [status.cause for status in findings_of(RECORDINGS / f"{name}.rec")] == causes
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [
+        ("swapped-groups", ["(number 201 in group 0)", "(number 201 in group 1)"]),
+        ("both-recv", ["recv with peer 0", "recv with peer 1"]),
+    ],
+)
+def test_a_deadlock_between_a_jobs_usual_calls(name, calls):
+    [status] = findings_of(RECORDINGS / f"{name}.rec")
+    assert (status.cause, status.culprit.rank) == ("CollectiveMismatch", None)
+    assert all(call in status.summary for call in calls)
+    assert seconds_of(status.diagnosed_at) - seconds_of(status.started_at) < 11
 
 
 def test_two_healthy_nccl_ranks_on_an_h100_agree_and_give_no_finding():
