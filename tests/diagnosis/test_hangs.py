@@ -277,6 +277,18 @@ def test_stages_that_wait_for_each_other(stalled, operations, signals, causes):
     assert {finding.status.cause for finding in job.feed(diagnoser, 12)} == causes
 
 
+@pytest.mark.parametrize("is_saving", [False, True])
+def test_ranks_that_all_wait_for_one_that_gathers(learned, is_saving):
+    job, diagnoser = learned(seconds=10, ranks=130, per_node=65, step=0.5)
+    job.is_stalled = True
+    for rank in job.ranks:
+        for number, outcome in enumerate([{"waited_ns": 1000}, {}]):
+            rank.call("recv", number, peer=2 if rank.number == 1 else 1, **outcome)
+    job.ranks[1].signals = {host.IO_WAIT: 0.9 * is_saving}
+    named = {(f.status.cause, f.status.culprit.rank) for f in job.feed(diagnoser, 11)}
+    assert named == (set() if is_saving else {(Cause.COLLECTIVE_MISMATCH, None)})
+
+
 def test_a_link_that_went_down(stalled):
     job, diagnoser = stalled()
     job.ranks[3].event(network.LINK_CHANGE, "eth0", state="down")
@@ -341,6 +353,13 @@ def test_a_rank_that_leaves_a_job_with_long_steps_is_not_forgotten(stalled, how)
     job.ranks[3].exit(**how)
     status = hang(job.feed(diagnoser, 50))
     assert (status.cause, status.culprit.rank) == (Cause.RANK_EXITED, 3)
+
+
+def test_survivors_that_regroup_and_wait_for_a_checkpoint_are_not_hung(stalled):
+    job, diagnoser = stalled(0, 3, step=5, seconds=90)
+    job.ranks[3].exit(signal_name="SIGTERM")
+    job.ranks[0].signals = {host.IO_WAIT: 0.9}
+    assert job.feed(diagnoser, 70) == []
 
 
 def test_a_rank_that_the_job_has_done_without_is_not_blamed_for_a_later_hang(learned):

@@ -68,6 +68,22 @@ def test_a_fault_of_the_rank_is_named_at_once_and_kept_beside_steal(learned):
     assert claims(job.feed(diagnoser, 30)) == {(Cause.DISK_IO, "node-0", 1)}
 
 
+def test_mild_steal_does_not_keep_a_neighbours_finding_open(learned):
+    job, diagnoser = learned(seconds=15)
+    job.ranks[1].neighbour, job.ranks[1].stolen = 0.5, 0.15
+    job.feed(diagnoser, 20)
+    job.ranks[1].neighbour = 0
+    assert job.feed(diagnoser, 10)[-1].status.phase is Phase.RESOLVED
+
+
+def test_a_burst_is_not_the_cause_of_an_older_slowdown(learned):
+    job, diagnoser = learned(seconds=15)
+    job.ranks[1].sleep = 0.05
+    findings = job.feed(diagnoser, 25)
+    job.ranks[1].stolen = 0.6
+    assert claims(findings + job.feed(diagnoser, 5)) == {(Cause.UNKNOWN, "node-0", 1)}
+
+
 def page_in(rank, seconds, is_blocked):
     rank.data = seconds
     rank.signals = {host.MAJOR_FAULTS: 1000, host.IO_WAIT: is_blocked * seconds / (0.105 + seconds)}

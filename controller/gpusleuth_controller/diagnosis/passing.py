@@ -1,6 +1,7 @@
 """What a shared machine does to any job for some seconds. It is a finding only if it lasts."""
 
 from gpusleuth_controller.diagnosis.cases import Case
+from gpusleuth_controller.diagnosis.slowdowns import Shape
 from gpusleuth_controller.diagnosis.stretches import Stretch
 from gpusleuth_core.signals import host, scheduler
 
@@ -17,7 +18,8 @@ def most_stolen(case: Case) -> float:
 
 def is_burst_of_steal(case: Case) -> bool:
     slowdown = case.slowdown
-    return slowdown.age < PASSING_SECONDS and most_stolen(case) >= slowdown.lost_per_step / 2
+    is_new = slowdown.shape is Shape.STEP and slowdown.age < PASSING_SECONDS
+    return is_new and most_stolen(case) >= slowdown.lost_per_step / 2
 
 
 def _faults_more_than(case: Case, earlier: Stretch) -> bool:

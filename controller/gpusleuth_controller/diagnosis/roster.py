@@ -95,7 +95,8 @@ class Roster:
         stepped = max((trail.stepped_from for trail in peers), default=now)
 
         def is_remembered(trail: Trail) -> bool:
-            is_missed = trail.communicates and max(joined, stepped) <= trail.heard_at
+            was_needed = trail.communicates and trail.has_stepped
+            is_missed = was_needed and max(joined, stepped) <= trail.heard_at
             return now - trail.heard_at < (_MISSED_SECONDS if is_missed else _REMEMBERED_SECONDS)
 
         self.departed = list(filter(is_remembered, self.departed))

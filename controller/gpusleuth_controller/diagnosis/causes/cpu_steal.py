@@ -9,14 +9,19 @@ also yields to any cause that is measured on the rank, and has the high bar of a
 
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.passing import PASSING_SECONDS
+from gpusleuth_controller.diagnosis.stretches import Stretch
 from gpusleuth_core.findings import Cause
+
+_SMALLEST_RATIO = 1.3  # No sensitivity reports a processor that is slower by less.
 
 
 def examine(case: Case) -> Charge | None:
     slowdown, steal = case.slowdown, case.worst_steal
-    if steal is None or slowdown.age < PASSING_SECONDS:
+    if steal is None or slowdown.age < PASSING_SECONDS or slowdown.ratio < _SMALLEST_RATIO:
         return None
-    explained = steal.rise / slowdown.lost_share
+    lately = Stretch(case.trail, slowdown.end - PASSING_SECONDS, slowdown.end, case.kind)
+    lasting = (lately.mean(steal.signal, steal.subject) or 0) - (steal.baseline or 0)
+    explained = min(steal.rise, lasting) / slowdown.lost_share
     if explained < 0.5 or case.per_step_waiting_for_device() > slowdown.lost_per_step / 2:
         return None
     node = case.trail.node

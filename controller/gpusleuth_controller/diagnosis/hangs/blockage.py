@@ -61,7 +61,7 @@ def blockage(
     senders = [trail for trail in ranks if _retransmits(trail, since)]
     if unheard := [trail for trail in ranks if not is_waiting(trail)]:
         senders, stuck = [], "the others wait in a collective that cannot complete"
-    cycle = None if senders or unheard else deadlock(ranks)
+    cycle = None if senders or unheard else deadlock(ranks, is_known=is_known)
     if not (senders or cycle) and overdue < _PATIENCE_WITHOUT_CAUSE:
         return None
     # Reading every rank is slow, but one pair's long transfer must not be called a hang.

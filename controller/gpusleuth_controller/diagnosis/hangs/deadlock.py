@@ -1,7 +1,7 @@
 """Ranks made their usual calls, but in orders that leave each waiting for another.
 
 Convicts: every rank waits in a call that one of its members has not made. The culprits are those
-who wait apart from a majority.
+who wait in a collective apart from a majority.
 
 Acquits: a call that has all its members, which may yet finish, and a rank that is busy beside an
 asynchronous call. A lost message can look the same, so the network is examined first.
@@ -17,7 +17,7 @@ from gpusleuth_controller.diagnosis.screening import spread
 from gpusleuth_controller.diagnosis.trails import Trail
 from gpusleuth_core.findings import Cause
 
-_MOST_EXAMINED = 128
+_MOST_EXAMINED = 128  # Ranks, once the hang has its finding.
 
 
 def _none_can_finish(ranks: Sequence[Trail]) -> bool:
@@ -36,10 +36,10 @@ def _none_can_finish(ranks: Sequence[Trail]) -> bool:
     return all(map(lacks_a_member, calls))
 
 
-def deadlock(ranks: Sequence[Trail]) -> Reason | None:
+def deadlock(ranks: Sequence[Trail], *, is_known: bool) -> Reason | None:
     if not (all(trail.progress.unfinished for trail in ranks) and _none_can_finish(ranks)):
         return None
-    if any(map(has_excuse, spread(ranks, _MOST_EXAMINED))):
+    if any(map(has_excuse, spread(ranks, _MOST_EXAMINED) if is_known else ranks)):
         return None
     by_call = defaultdict(list)
     for trail in ranks:
@@ -47,9 +47,14 @@ def deadlock(ranks: Sequence[Trail]) -> Reason | None:
     if len(by_call) < 2:
         return None
     (odd_call, odd), *_, (call, common) = sorted(by_call.items(), key=lambda pair: len(pair[1]))
+    is_minority = len(odd) + len(common) == len(ranks) and len(odd) < len(common)
+    # A rank that gathers from all the others waits apart from them, and is innocent.
+    is_pairwise = any(
+        each.collective.operation in POINT_TO_POINT for each in odd[0].progress.unfinished.values()
+    )
     return Reason(
         Cause.COLLECTIVE_MISMATCH,
-        odd if len(odd) + len(common) == len(ranks) and len(odd) < len(common) else [],
+        odd if is_minority and not is_pairwise else [],
         confidence=85,
         clause=f"{names(odd)} waits in {odd_call}, and {names(common)} in {call}",
         chain=[*whereabouts(odd[0]), "every rank waits for a call that another cannot reach"],

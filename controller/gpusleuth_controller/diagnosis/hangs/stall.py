@@ -64,6 +64,11 @@ def has_excuse(trail: Trail) -> bool:
     )
 
 
+def is_busy_elsewhere(ranks: Sequence[Trail], silence: float) -> bool:
+    """One of them has a reason to keep the others waiting."""
+    return silence < LONGEST_EXCUSE and any(has_excuse(t) for t in ranks if not is_waiting(t))
+
+
 def _is_behind(trail: Trail, furthest: dict[tuple[str, str], int]) -> bool:
     return any(number < furthest[group] for group, number in trail.progress.entered.items())
 

@@ -14,7 +14,7 @@ from gpusleuth_controller.diagnosis.hangs.blockage import blockage
 from gpusleuth_controller.diagnosis.hangs.departure import departure
 from gpusleuth_controller.diagnosis.hangs.mismatch import mismatch
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason
-from gpusleuth_controller.diagnosis.hangs.stall import stall
+from gpusleuth_controller.diagnosis.hangs.stall import is_busy_elsewhere, stall
 from gpusleuth_controller.diagnosis.trails import Trail, gpus_of
 from gpusleuth_core.batches import FeatureBatch, JobId
 from gpusleuth_core.findings import (
@@ -35,6 +35,7 @@ from gpusleuth_core.signals import steps
 _SHORTEST_SILENCE, _STEPS_OF_SILENCE = 9.0, 8
 _SILENCE_BEFORE_ANY_RHYTHM = 120.0
 _AFTERMATH = 2.0  # For the other ranks' reactions to an exit to arrive.
+_LONG_AGO = 25.0  # The others may have regrouped since an exit.
 _STALE = 3.0
 _PLACES_KEPT = 64
 _CERTAIN = 95  # Percent.
@@ -138,11 +139,14 @@ class HangWatch(msgspec.Struct):
         exits = [trail.progress.exit.at for trail in ranks if trail.progress.exit]
         if exits and self.finding:
             return None  # Timeouts end the ranks that waited, which changes nothing.
+        living = [trail for trail in ranks if not trail.progress.exit]
+        is_long_ago = exits and now - max(exits) > _LONG_AGO
+        if is_long_ago and (silence < allowed or is_busy_elsewhere(living, silence)):
+            return None
         if exits and (is_over or now - min(exits) > _AFTERMATH):
             is_bad = any(trail.progress.exit and trail.progress.exit.code != 0 for trail in ranks)
             if reason := (is_bad and mismatch(ranks)) or departure(ranks, silence >= allowed):
                 return reason
-        living = [trail for trail in ranks if not trail.progress.exit]
         if exits or any(now - trail.heard_at > _STALE for trail in living):
             return None
         if reason := mismatch(ranks) or stall(ranks, self.moved_at, silence):
