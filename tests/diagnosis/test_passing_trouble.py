@@ -105,3 +105,11 @@ def test_paging_that_lasts_or_costs_much_is_named(learned, seconds, named_within
     findings = job.feed(diagnoser, named_within)
     assert claims(findings) == {(Cause.DISK_IO, "node-0", 1)}
     assert "page cache" in findings[-1].status.action
+
+
+def test_a_cold_cache_at_the_start_is_named_only_if_it_stays_cold():
+    job, diagnoser = SimulatedJob(), Diagnoser(JOB)
+    for rank in job.ranks:
+        page_in(rank, 0.03 if rank.number == 1 else 0.005, is_blocked=True)
+    assert job.feed(diagnoser, 14) == []
+    assert claims(job.feed(diagnoser, 6)) == {(Cause.DISK_IO, "node-0", 1)}

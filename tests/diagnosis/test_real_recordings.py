@@ -46,7 +46,13 @@ def test_every_fault_of_a_lab_run_is_named_and_nothing_else(run, faults, slowest
 
 
 @pytest.mark.parametrize(
-    ("name", "causes"), [("steal-after-a-quota", ["CPUThrottled"]), ("evicted-input", [])]
+    ("name", "causes"),
+    [
+        ("steal-after-a-quota", ["CPUThrottled"]),
+        ("evicted-input", []),
+        ("cold-start", []),
+        ("slower-processor-with-workers", []),
+    ],
 )
 def test_what_the_machine_did_for_some_seconds_is_no_finding(name, causes):
     assert [status.cause for status in findings_of(RECORDINGS / f"{name}.rec")] == causes

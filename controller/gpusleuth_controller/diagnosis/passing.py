@@ -33,9 +33,10 @@ def is_paging_in(case: Case) -> bool:
 
 
 def is_refilling_its_cache(case: Case) -> bool:
-    """After one eviction, or in a new shard. That mends itself as the pages come in."""
+    """At its start, after an eviction or in a new shard. That ends as the pages come in."""
     if case.slowdown.ratio >= _GRAVE_REFILL:
         return False
     then = case.slowdown.end - PASSING_SECONDS
     earlier = Stretch(case.trail, then - _LOOK_SECONDS, then, case.kind)
-    return _faults_more_than(case, earlier if earlier.frames else case.before)
+    is_cold = case.slowdown.shape is Shape.FROM_BIRTH  # Its peers are filling theirs too.
+    return _faults_more_than(case, earlier if earlier.frames or is_cold else case.before)

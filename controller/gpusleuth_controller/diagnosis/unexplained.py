@@ -75,4 +75,6 @@ def may_be_the_processor(case: Case, bar: Sensitivity) -> bool:
         return False
     if (computing := case.extra_computing()) is None:
         return not case.has_baseline
+    # Loader workers that share the rank's CPU are slower on it too.
+    computing += max(case.per_step(scheduler.CPU_TAKEN, scheduler.OWN_HELPERS), 0)
     return computing + most_stolen(case) >= case.slowdown.lost_per_step / 2
