@@ -4,76 +4,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from gpusleuth_controller.diagnosis.cases import Case, Depth
-from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Trail, heard
+from gpusleuth_controller.diagnosis.cases import Depth
+from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.slowdown import unexplained
 from gpusleuth_controller.diagnosis.slowdown.detect import SPIKE_SECONDS, Detector
-from gpusleuth_controller.diagnosis.slowdown.devices import Devices, devices_of
 from gpusleuth_controller.diagnosis.slowdown.explain import (
     Verdict,
-    judge,
-    judge_some,
+    judge_slowdown,
     rests_on_one_sample,
 )
-from gpusleuth_controller.diagnosis.slowdown.links import SETTLED_SECONDS
-from gpusleuth_controller.diagnosis.slowdown.screening import own_times, shortlist
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Shape, Slowdown, last_seconds
 from gpusleuth_controller.diagnosis.slowdown.transients import is_refilling_its_cache
 from gpusleuth_controller.diagnosis.tuning import Sensitivity
-from gpusleuth_core.findings import Cause, Culprit
+from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import steps
 
 EVIDENCE_SECONDS = {**dict.fromkeys(Shape, 3.0), Shape.SPIKES: SPIKE_SECONDS}
 _SHORTEST_SECONDS = {Shape.STEP: 1.4, Shape.SPIKES: 1.4, Shape.DRIFT: 3.4, Shape.FROM_BIRTH: 4.0}
-_EXAMINED_IN_FULL = 4  # Ranks. Those of a larger job are screened first.
 _PASSING_SECONDS = 1.15
 _PLAIN_PART = 0.65  # Of the lost time.
 _SHORTEST_PHASE = 2.4  # For a cause that says where the time went but not why: loaders hiccup.
-
-
-def judge_slowdown(
-    slowdown: Slowdown, kind: int, ranks: Sequence[Trail], blamed: Culprit | None = None
-) -> Verdict:
-    """`blamed` is the culprit of the open finding."""
-    devices = devices_of(slowdown, ranks)
-    verdict = _judge(slowdown, kind, ranks, blamed, devices)
-    if not devices or verdict.is_measured or slowdown.age < SETTLED_SECONDS:
-        return verdict
-    if not any(trail.is_stage for trail in ranks):
-        return verdict
-    # Once no GPU or link is found, a measured cause may stand against a stage whose GPU was busy.
-    second = _judge(slowdown, kind, ranks, blamed, replace(devices, doubts_stages=True))
-    return second if second.is_measured else verdict
-
-
-def _judge(
-    slowdown: Slowdown,
-    kind: int,
-    ranks: Sequence[Trail],
-    blamed: Culprit | None,
-    devices: Devices | None,
-) -> Verdict:
-    needs_peer = slowdown.shape is Shape.FROM_BIRTH and not slowdown.is_held_alike
-    positions = {trail: position for position, trail in enumerate(ranks)}
-
-    def case_of(trail: Trail) -> Case:
-        return Case(trail, slowdown, kind, peer, devices=devices, position=positions[trail])
-
-    if len(ranks) > _EXAMINED_IN_FULL:
-        during = own_times(ranks, kind, slowdown.spans)
-        own = [during.get(position, 0) for position in range(len(ranks))]
-        peer = _typical(ranks, own, devices) if needs_peer else None
-        listed = shortlist(slowdown, kind, ranks, during, peer, blamed, devices)
-        return judge_some(listed, case_of, len(ranks) - len(heard(ranks, slowdown.end)))
-    stretches = (TimeRange(trail, slowdown.start, slowdown.end, kind) for trail in ranks)
-    peer = _typical(ranks, [s.own_time() or 0 for s in stretches], devices) if needs_peer else None
-    return judge(list(map(case_of, ranks)))
-
-
-def _typical(ranks: Sequence[Trail], own: Sequence[float], devices: Devices | None) -> Trail:
-    punctual = [i for i in range(len(ranks)) if not (devices and i in devices.late)]
-    return ranks[sorted(punctual, key=own.__getitem__)[(len(punctual) - 1) // 2]]
 
 
 def _is_stark(slowdown: Slowdown, bar: Sensitivity) -> bool:

@@ -15,13 +15,12 @@ from gpusleuth_controller.diagnosis.incidents import MILD, Incident
 from gpusleuth_controller.diagnosis.slowdown import unexplained
 from gpusleuth_controller.diagnosis.slowdown.alert_criteria import (
     EVIDENCE_SECONDS,
-    judge_slowdown,
     verdict_to_open,
 )
 from gpusleuth_controller.diagnosis.slowdown.cpu_starvation import held_share
 from gpusleuth_controller.diagnosis.slowdown.detect import Detector
 from gpusleuth_controller.diagnosis.slowdown.devices import wait_gap
-from gpusleuth_controller.diagnosis.slowdown.explain import Verdict
+from gpusleuth_controller.diagnosis.slowdown.explain import Verdict, judge_slowdown
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Reference, Shape, Slowdown
 from gpusleuth_controller.diagnosis.slowdown.wording import status_of

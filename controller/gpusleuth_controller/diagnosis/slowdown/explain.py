@@ -11,10 +11,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth, culprit_in_common
+from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
 from gpusleuth_controller.diagnosis.history.trails import Trail, heard
+from gpusleuth_controller.diagnosis.slowdown.devices import Devices, devices_of
+from gpusleuth_controller.diagnosis.slowdown.links import SETTLED_SECONDS
 from gpusleuth_controller.diagnosis.slowdown.locate import suspects_among
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
-from gpusleuth_controller.diagnosis.slowdown.screening import Shortlist
+from gpusleuth_controller.diagnosis.slowdown.screening import Shortlist, own_times, shortlist
+from gpusleuth_controller.diagnosis.slowdown.slowdowns import Shape, Slowdown
 from gpusleuth_core.findings import Alternative, Cause, Culprit
 from gpusleuth_core.plugins import modules_in
 
@@ -24,6 +28,7 @@ _SURVIVING_PART = 1 / 3  # Of what a cause accounts for.
 _GRAVE = 0.2  # Of a usual step.
 _FAINTER = 0.25
 _OTHERS_EXAMINED = 3
+_EXAMINED_IN_FULL = 4
 _FELT_BY_ALL = (Cause.NIC_CONTENTION, Cause.NETWORK_FAULT)
 SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
 _OF_THE_HOST = (*SLOW_THE_LOADER, Cause.CPU_INTERFERENCE, Cause.DATA_LOADER_STALL, Cause.PYTHON_GC)
@@ -180,6 +185,50 @@ def _is_all_but_the_processor(case: Case, charge: Charge) -> bool:
     computing = (case.extra_computing() or 0) / case.slowdown.lost_per_step
     is_the_rest = charge.explained + computing >= _WHOLE
     return case.stands_out and charge.cause in SLOW_THE_LOADER and is_grave and is_the_rest
+
+
+def judge_slowdown(
+    slowdown: Slowdown, kind: int, ranks: Sequence[Trail], blamed: Culprit | None = None
+) -> Verdict:
+    """`blamed` is the culprit of the open finding."""
+    devices = devices_of(slowdown, ranks)
+    verdict = _judge(slowdown, kind, ranks, blamed, devices)
+    if not devices or verdict.is_measured or slowdown.age < SETTLED_SECONDS:
+        return verdict
+    if not any(trail.is_stage for trail in ranks):
+        return verdict
+    # Once no GPU or link is found, a measured cause may stand against a stage whose GPU was busy.
+    second = _judge(slowdown, kind, ranks, blamed, dataclasses.replace(devices, doubts_stages=True))
+    return second if second.is_measured else verdict
+
+
+def _judge(
+    slowdown: Slowdown,
+    kind: int,
+    ranks: Sequence[Trail],
+    blamed: Culprit | None,
+    devices: Devices | None,
+) -> Verdict:
+    needs_peer = slowdown.shape is Shape.FROM_BIRTH and not slowdown.is_held_alike
+    positions = {trail: position for position, trail in enumerate(ranks)}
+
+    def case_of(trail: Trail) -> Case:
+        return Case(trail, slowdown, kind, peer, devices=devices, position=positions[trail])
+
+    if len(ranks) > _EXAMINED_IN_FULL:
+        during = own_times(ranks, kind, slowdown.spans)
+        own = [during.get(position, 0) for position in range(len(ranks))]
+        peer = _typical(ranks, own, devices) if needs_peer else None
+        listed = shortlist(slowdown, kind, ranks, during, peer, blamed, devices)
+        return judge_some(listed, case_of, len(ranks) - len(heard(ranks, slowdown.end)))
+    stretches = (TimeRange(trail, slowdown.start, slowdown.end, kind) for trail in ranks)
+    peer = _typical(ranks, [s.own_time() or 0 for s in stretches], devices) if needs_peer else None
+    return judge(list(map(case_of, ranks)))
+
+
+def _typical(ranks: Sequence[Trail], own: Sequence[float], devices: Devices | None) -> Trail:
+    punctual = [i for i in range(len(ranks)) if not (devices and i in devices.late)]
+    return ranks[sorted(punctual, key=own.__getitem__)[(len(punctual) - 1) // 2]]
 
 
 def judge(cases: Sequence[Case]) -> Verdict:
