@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 from gpusleuth_core.features_pb2 import (
     Ack,
     Arrival,
+    Batch,
     Collective,
     CollectorStatus,
     Event,
@@ -12,6 +13,7 @@ from gpusleuth_core.features_pb2 import (
     Job,
     KernelWindow,
     Measurements,
+    MemoryUse,
     ProcessGroup,
     Rank,
     Reading,
@@ -23,10 +25,12 @@ from gpusleuth_core.features_pb2 import (
 
 __all__ = [
     "BATCH_VERSION",
+    "COLUMNS_VERSION",
     "SECOND_NS",
     "TICK_NS",
     "Ack",
     "Arrival",
+    "Batch",
     "Collective",
     "CollectorStatus",
     "Event",
@@ -34,6 +38,7 @@ __all__ = [
     "JobId",
     "KernelWindow",
     "Measurements",
+    "MemoryUse",
     "ProcessGroup",
     "Rank",
     "Reading",
@@ -43,7 +48,7 @@ __all__ = [
     "Step",
 ]
 
-BATCH_VERSION = 1
+BATCH_VERSION, COLUMNS_VERSION = 1, 2  # Of a FeatureBatch, and of a Batch.
 SECOND_NS = 1_000_000_000
 TICK_NS = 10_000_000  # The period of every series.
 
@@ -59,7 +64,7 @@ class JobId(NamedTuple):
     uid: str
 
     @classmethod
-    def of(cls, message: FeatureBatch | StackRequest) -> Self:
+    def of(cls, message: Batch | FeatureBatch | StackRequest) -> Self:
         job = message.job
         return cls(job.namespace, job.kind, job.name, job.uid)
 

@@ -11,6 +11,7 @@ from gpusleuth_controller.diagnosis.slowdown.explain import SLOW_THE_LOADER
 from gpusleuth_core.batches import SECOND_NS, Arrival, FeatureBatch, JobId
 from gpusleuth_core.findings import Cause, Symptom, seconds_of
 from gpusleuth_core.recordings import read_recording
+from support.feeding import feed
 
 PLACES = 2
 UNCOVERED = "missed or vaguer while an agent was not running"
@@ -53,7 +54,7 @@ def script_of(recording):
             batch.ranks.extend(rank for rank, at in zip(ranks, here, strict=True) if at == place)
             batch.node, batch.sequence = f"node-{place}", len(batches)
             batches.append((arrival.at, place, batch.SerializeToString()))
-            findings |= {each.name: each for each in diagnoser.feed(batch, arrival.at)}
+            findings |= {each.name: each for each in feed(diagnoser, batch, arrival.at)}
     findings |= {each.name: each for each in diagnoser.finish(batches[-1][0])}
     return Script(batches, [finding.status for finding in findings.values()])
 

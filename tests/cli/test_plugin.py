@@ -23,6 +23,7 @@ from gpusleuth_core.kube.incident_recordings import INCIDENT_RECORDINGS, Inciden
 from gpusleuth_core.kube.job_paces import JOB_PACES, JobPace, RankRow
 from gpusleuth_core.kube.monitored_jobs import Coverage, MonitoredJob, Pod, Progress, write_status
 from support.command_line import assert_refused
+from support.feeding import feed
 from support.incidents import neighbour_incident
 from support.paths import GPUSLEUTH
 from support.pods import owner, pod, pytorch_job
@@ -228,7 +229,7 @@ class TestExport:
         diagnoser, excerpts = Diagnoser(job.job), Excerpts(keeper.keep)
         for job.ranks[1].neighbour, seconds in ((0, 12), (0.5, 4)):
             for batch, at in job.arrivals(seconds):
-                excerpts.follow(diagnoser.feed(batch, at), diagnoser.ranks)
+                excerpts.follow(feed(diagnoser, batch, at), diagnoser.shown)
         assert not keeper.write_next()  # It waits for its finding.
         tenant.publish(finding := diagnoser.findings[0])
         assert keeper.write_next()
@@ -252,7 +253,7 @@ class TestExport:
         excerpts = Excerpts(cut.append)
         for job.ranks[1].neighbour, seconds in ((0, 12), (0.5, 4)):
             for batch, at in job.arrivals(seconds):
-                excerpts.follow(diagnoser.feed(batch, at), diagnoser.ranks)
+                excerpts.follow(feed(diagnoser, batch, at), diagnoser.shown)
         [excerpt], first = cut, replace(diagnoser.findings[0], name="llama-first")
         tenant.publish(first)
         if was_recorded:

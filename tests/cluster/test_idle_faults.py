@@ -10,6 +10,7 @@ from gpusleuth_core.batches import JobId
 from gpusleuth_core.findings import Outcome
 from gpusleuth_core.signals import gpu
 from gpusleuth_operator.nodes.marking import KEY, NODES
+from support.feeding import feed
 from support.kernel_logs import Kmsg
 from support.light_rank import light_rank
 from support.nvml import StandInNode, busy_gpu
@@ -28,7 +29,7 @@ def watching(node, *pids):
 def diagnosed(seen):
     diagnoser = Diagnoser(NODE)
     for batch in [batch for batch in seen.batches if JobId.of(batch) == NODE]:
-        diagnoser.feed(batch, batch.end_ns / 1e9)
+        feed(diagnoser, batch, batch.end_ns / 1e9)
     return diagnoser
 
 

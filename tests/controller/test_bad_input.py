@@ -16,6 +16,7 @@ from gpusleuth_core.findings import Finding
 from gpusleuth_core.recordings import pack, read_recording
 from gpusleuth_core.signals import scheduler
 from gpusleuth_core.validation import GROUPS_LIMIT, flaw, refusal, sanitise, sanitise_ranks
+from support.feeding import feed
 from support.paths import ROOT
 from support.simulated_job import JOB, SimulatedJob
 
@@ -85,7 +86,7 @@ def test_signals_that_were_left_unvetted_change_no_finding():
         for job.ranks[0].neighbour, seconds in ((0, 12), (0.5, 5)):
             for batch, at in job.arrivals(seconds):
                 vet(batch)
-                found += diagnoser.feed(batch, at)
+                found += feed(diagnoser, batch, at)
         return found
 
     def spoil(batch):
@@ -204,7 +205,7 @@ def test_whatever_passes_is_diagnosed_without_error_into_valid_findings(seed):
                 scramble(batch if dice.random() < 0.1 else dice.choice(batch.ranks), dice)
             if not refusal(batch, batch.ByteSize()):
                 (sanitise if seed % 2 else sanitise_ranks)(batch)
-                findings, taken = findings + diagnoser.feed(batch, at), taken + 1
+                findings, taken = findings + feed(diagnoser, batch, at), taken + 1
     findings += Diagnoser.restore(JOB, diagnoser.snapshot()).finish(job.now)
     assert taken > 40
     assert [Finding.of(each.resource()).status for each in findings] == [f.status for f in findings]

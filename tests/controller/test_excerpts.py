@@ -7,6 +7,7 @@ from gpusleuth_controller.worker import excerpts
 from gpusleuth_controller.worker.excerpts import Excerpts
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.recordings import read_recording
+from support.feeding import feed
 from support.paths import ROOT
 from support.simulated_job import JOB, SimulatedJob
 
@@ -15,7 +16,7 @@ def follow(arrivals, diagnoser):
     kept = []
     following = Excerpts(kept.append)
     for batch, at in arrivals:
-        following.follow(diagnoser.feed(batch, at), diagnoser.ranks)
+        following.follow(feed(diagnoser, batch, at), diagnoser.shown)
     return kept
 
 

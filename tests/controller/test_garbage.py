@@ -8,6 +8,7 @@ from functools import partial
 from gpusleuth_controller import garbage
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.diagnosis.history.trails import Trail
+from support.feeding import feed
 from support.services import running
 from support.simulated_job import JOB, SimulatedJob
 from support.waiting import eventually
@@ -25,7 +26,7 @@ def test_an_ended_jobs_ranks_are_freed_although_nothing_else_prompts_a_collectio
         for neighbour in (0, 0.5):
             job.ranks[1].neighbour = neighbour
             for batch, at in job.arrivals(15):
-                diagnoser.feed(batch, at)
+                feed(diagnoser, batch, at)
         assert diagnoser.findings
         del diagnoser
         with running(partial(garbage.keep_collecting, seconds=0.1)):

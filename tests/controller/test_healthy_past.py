@@ -9,8 +9,11 @@ import msgspec
 import pytest
 
 from gpusleuth_controller.diagnosis.slowdown import baseline
-from gpusleuth_controller.diagnosis.slowdown.baseline import HealthyPast, Span
+from gpusleuth_controller.diagnosis.slowdown.baseline import Span
 from gpusleuth_controller.worker.job_session import JobSession
+from gpusleuth_core.batches import Rank
+from gpusleuth_core.columns.conversion import expand
+from support.feeding import numbers_of
 from support.paths import ROOT
 from support.scenes import NODES, client, scene  # noqa: F401
 
@@ -50,17 +53,12 @@ def test_it_goes_when_the_job_has_recovered(scene):
 
 def test_it_is_bounded(scene, monkeypatch):
     scene.fill_redis(12)
-    past = HealthyPast(whole := scene.held.lease.healthy_past())
-    assert past.pack({}, EVER) == whole
-    monkeypatch.setattr(baseline, "_MOST_FRAMES", 16)
-    assert 0 < len(past.pack({}, EVER)) < len(whole) / 2
-    monkeypatch.setattr(baseline, "_MOST_RANKS", 1)
-    trails = scene.held._diagnoser.ranks()
-    assert past.pack(dict.fromkeys(trails, EVER), EVER) == b""
-    past = HealthyPast()
-    for trail in trails:
-        past.keep(trail)
-    assert b"node-0" not in past.pack({}, EVER) and b"node-1" in past.pack({}, EVER)
+    history, whole = scene.held._diagnoser._membership.history, scene.held.lease.healthy_past()
+    assert 0 < len(whole) <= len(everything := baseline.pack(history, EVER))
+    monkeypatch.setattr(baseline, "_MOST_BYTES", len(everything) // 4)
+    latest = list(baseline.unpack(baseline.pack(history, EVER)))
+    assert 0 < len(latest) < len(every := list(baseline.unpack(everything))) / 2
+    assert latest == every[-len(latest) :]
 
 
 def stored_with(rank, shared=b""):
@@ -73,7 +71,7 @@ def stored_with(rank, shared=b""):
     ("stored", "reason"),
     [
         (b"\xc1", "unreadable"),
-        (b"\x92\x02\x00", "unknown version 2"),
+        (b"\x92\x03\x00", "unknown version 3"),
         (stored_with(b"\x09\0\0\0\xff\xff"), "unreadable"),
         (stored_with(lz4.block.compress(b"\xff")), "unreadable"),
         (stored_with(lz4.block.compress(b""), shared=b"\xff"), "unreadable"),
@@ -131,4 +129,13 @@ def test_a_cause_that_accounts_for_less_while_a_peer_is_unheard_keeps_its_findin
 
 def test_a_stored_one_still_opens_whole():
     stored = (ROOT / "tests/golden/v1-healthy.bin").read_bytes()
-    assert HealthyPast(stored).pack({}, EVER) == stored
+    windows, batches = msgspec.msgpack.decode(stored)[1], list(baseline.unpack(stored))
+    assert len(windows) == len(batches) > 10
+    for window, (batch, offset) in zip(windows, batches, strict=True):
+        assert (batch.node, batch.end_ns, offset) == tuple(
+            map(window.get, ("node", "end_ns", "offset"))
+        )
+        for rank, (packed, _) in zip(expand(batch).ranks, window["ranks"].values(), strict=True):
+            was = Rank.FromString(lz4.block.decompress(packed))
+            assert (rank.pid, rank.rank) == (was.pid, was.rank)
+            assert numbers_of(rank) == pytest.approx(numbers_of(was), rel=1e-3, abs=1e-9)

@@ -10,6 +10,7 @@ from gpusleuth_controller.worker.job_session import PATIENCE_SECONDS, JobSession
 from gpusleuth_controller.worker.late_data import Room
 from gpusleuth_core.findings import Cause, Culprit, Phase, Symptom, timestamp
 from gpusleuth_core.signals import scheduler
+from support.feeding import feed
 from support.scenes import NODES, ONE_INCIDENT, Scene, client, scene  # noqa: F401
 from support.services import full_finding
 from support.simulated_job import JOB, SimulatedJob
@@ -269,7 +270,7 @@ def test_a_renamed_finding_is_not_overwritten_by_one_that_is_born_with_that_name
         for rank, neighbour in ((1, 0), (1, 0.5), (1, 0), (0, 0.5)):
             job.ranks[rank].neighbour = neighbour
             for batch, at in job.arrivals(15):
-                last_names |= {f.status.culprit.rank: f.name for f in diagnoser.feed(batch, at)}
+                last_names |= {f.status.culprit.rank: f.name for f in feed(diagnoser, batch, at)}
             if renamed_to and rank == 1 and neighbour:
                 diagnoser.publish_as({last_names[1]: renamed_to})
         return last_names

@@ -3,6 +3,7 @@ import pytest
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.findings import Cause, Phase
 from gpusleuth_core.signals import host
+from support.feeding import feed
 from support.simulated_job import JOB
 
 
@@ -129,10 +130,10 @@ def test_duplicate_batches_change_nothing(learned):
     (job, once), (_, twice) = learned(), learned()
     job.ranks[1].neighbour = 0.5
     arrivals = list(job.arrivals(15))
-    expected = [f for batch, at in arrivals for f in once.feed(batch, at)]
+    expected = [f for batch, at in arrivals for f in feed(once, batch, at)]
     assert expected
     assert [
-        f for batch, at in arrivals for _ in range(2) for f in twice.feed(batch, at)
+        f for batch, at in arrivals for _ in range(2) for f in feed(twice, batch, at)
     ] == expected
 
 
@@ -140,8 +141,8 @@ def test_a_backlog_is_diagnosed_at_the_times_when_it_happened(learned):
     (job, prompt), (_, delayed) = learned(), learned()
     job.ranks[1].neighbour = 0.5
     arrivals = list(job.arrivals(20))
-    expected = next(f for batch, at in arrivals for f in prompt.feed(batch, at)).status
-    status = next(f for batch, _ in arrivals for f in delayed.feed(batch, job.now + 1)).status
+    expected = next(f for batch, at in arrivals for f in feed(prompt, batch, at)).status
+    status = next(f for batch, _ in arrivals for f in feed(delayed, batch, job.now + 1)).status
     assert (status.culprit, status.cause) == (expected.culprit, expected.cause)
     assert status.started_at[:20] == expected.started_at[:20]
 

@@ -5,6 +5,7 @@ import pytest
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.findings import Cause, Culprit, Phase, Symptom
 from gpusleuth_core.signals import scheduler
+from support.feeding import feed
 from support.simulated_job import JOB, SimulatedJob
 
 
@@ -108,16 +109,16 @@ def test_replicas_that_do_not_communicate_are_judged_one_by_one():
     fast, slow = SimulatedJob(ranks=1, step=0.05), SimulatedJob(ranks=1, step=0.2)
     diagnoser = Diagnoser(JOB)
 
-    def feed(duration):
+    def run(duration):
         findings = []
         for (a, at), (b, _) in zip(fast.arrivals(duration), slow.arrivals(duration), strict=True):
             b.node = "node-1"
-            findings += diagnoser.feed(a, at) + diagnoser.feed(b, at)
+            findings += feed(diagnoser, a, at) + feed(diagnoser, b, at)
         return findings
 
-    assert feed(30) == []
+    assert run(30) == []
     fast.ranks[0].neighbour = 0.5
-    [finding] = feed(6)
+    [finding] = run(6)
     assert finding.status.culprit.node == "node-0"
 
 

@@ -3,6 +3,7 @@ import pytest
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.findings import Cause, Phase, Symptom
 from gpusleuth_core.signals import gpu, kernel_log
+from support.feeding import feed
 from support.simulated_job import JOB
 
 PCI = "0000:9b:00"
@@ -50,7 +51,7 @@ def test_a_job_with_no_known_gpu_is_told_only_where_nvml_cannot_say(learned, nvm
     job.ranks[0].event(kernel_log.XID, PCI, shared=True, xid=79)
     batch, at = next(job.arrivals(1))
     batch.collectors.add(name="nvml", state=nvml)
-    assert len(diagnoser.feed(batch, at)) == findings
+    assert len(feed(diagnoser, batch, at)) == findings
 
 
 def with_reading(job, diagnoser, signal, value):
@@ -58,7 +59,7 @@ def with_reading(job, diagnoser, signal, value):
     for batch, at in job.arrivals(1):
         if batch.node == "node-0":
             batch.shared.readings.add(signal=signal.name, subject="GPU-1", value=value)
-        findings += diagnoser.feed(batch, at)
+        findings += feed(diagnoser, batch, at)
     return findings
 
 
@@ -166,7 +167,7 @@ def test_the_log_and_not_nvml_says_how_grave_an_nvlink_error_is(on_gpu):
     findings = []
     for batch, at in job.arrivals(1):
         batch.collectors.add(name="kernel_log", state="working")
-        findings += diagnoser.feed(batch, at)
+        findings += feed(diagnoser, batch, at)
     assert [finding.status.severity for finding in findings] == ["Info"]
 
 
@@ -177,4 +178,4 @@ def test_a_dead_nic_concerns_a_job_that_spans_nodes(on_gpu, spans_nodes, expecte
     batch, at = next(job.arrivals(1))
     for each in batch.ranks:
         each.world_size = len(batch.ranks) * (1 + spans_nodes)
-    assert [finding.status.cause for finding in diagnoser.feed(batch, at)] == expected
+    assert [finding.status.cause for finding in feed(diagnoser, batch, at)] == expected

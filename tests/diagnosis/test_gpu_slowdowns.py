@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
-from gpusleuth_controller.diagnosis.groups.lateness import Part, arriving_last
+from gpusleuth_controller.diagnosis.groups.lateness import Parts, arriving_last
 from gpusleuth_core.findings import Cause, Phase
 from gpusleuth_core.signals import gpu, rdma
 from support.simulated_gpu_job import COMPUTING, PORT, SimulatedGpuJob
@@ -173,4 +174,4 @@ def test_a_successor_compares_with_the_loads_that_it_inherits():
 
 def test_peers_that_wait_on_one_stream_or_on_several_all_just_wait():
     shares = 0.23, 2.02, 0.27, 0.32, -2.64, -2.57, -2.62, -2.65
-    assert arriving_last({rank: Part(share, 0.07) for rank, share in enumerate(shares)}) == [1]
+    assert arriving_last(Parts(np.array(shares), np.full(len(shares), 0.07))) == [1]

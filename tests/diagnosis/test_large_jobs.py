@@ -1,11 +1,10 @@
 """Jobs whose ranks are screened, because there are too many to examine each."""
 
 import pytest
+import zstandard
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
-from gpusleuth_controller.diagnosis.history import frames
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.slowdown import detect
 from gpusleuth_core.batches import Step
 from gpusleuth_core.findings import Cause, Phase
 from gpusleuth_core.signals import cuda, gpu, host, network, python, rdma, scheduler
@@ -126,9 +125,9 @@ def test_a_wait_that_is_looked_at_in_only_some_windows_counts_in_all(size):
         rank.sleep = 0.25
     findings = run(5, {gpu.SM_CLOCK: 1000, gpu.THROTTLED_BY_HEAT: 1}, waiting=0.4)
     assert verdict(findings) == (Cause.GPU_THROTTLED, "node-0", 1)
-    assert [trail.frames[-1].blocked for trail in diagnoser.ranks()] == [0.4] * size
+    assert [t.latest.row.blocked for t in diagnoser.ranks()] == pytest.approx([0.4] * size, 1e-3)
     latest = TimeRange(diagnoser.ranks()[0], job.now - 3, job.now, Step.TRAINING)
-    assert latest.device_wait_share() == pytest.approx(0.8)
+    assert latest.device_wait_share() == pytest.approx(0.8, 1e-3)
 
 
 def test_a_link_stays_named_when_its_errors_have_come_to_look_usual(learned):
@@ -193,11 +192,10 @@ def test_a_call_that_was_skipped_leaves_no_rank_seeming_behind():
     assert job.feed(diagnoser, 12) == []
 
 
-def test_a_grown_healthy_job_has_no_signal_read_and_no_model_fitted(learned, monkeypatch):
-    job, diagnoser = learned(seconds=20, **{**LARGE, "ranks": 8})
-    monkeypatch.setattr(frames, "Signals", None)
-    monkeypatch.setattr(detect, "fit_modes", None)
-    assert job.feed(diagnoser, 40) == []
-    kept = [frame for trail in diagnoser.ranks() for frame in trail.frames]
-    assert not any(frame.opened or frame.window.opened for frame in kept)
-    assert len(kept) < 8 * 70
+def test_a_grown_healthy_job_has_no_batch_unpacked_but_those_of_its_summary(learned, monkeypatch):
+    job, diagnoser = learned(seconds=20, ranks=640, per_node=8, step=0.25)
+    unpacked, size_of = [], zstandard.frame_content_size
+    monkeypatch.setattr(zstandard, "frame_content_size", lambda f: unpacked.append(1) or size_of(f))
+    assert job.feed(diagnoser, 10) == []
+    assert 0 < len(unpacked) <= 32 * 30  # The steps of so many ranks, a period behind.
+    assert len(diagnoser.ranks()[0].frames) < 70

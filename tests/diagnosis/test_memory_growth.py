@@ -2,33 +2,44 @@
 
 import math
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.diagnosis.hardware.memory_growth import MemoryWatch
-from gpusleuth_core.batches import FeatureBatch
+from gpusleuth_controller.diagnosis.history.membership import Membership
+from gpusleuth_core.batches import FeatureBatch, Step
+from gpusleuth_core.columns.summariser import Summariser
 from gpusleuth_core.findings import Cause, Culprit, Outcome, Phase, Severity, Symptom
 from gpusleuth_core.signals import gpu, host
 from support.simulated_job import JOB, START, SimulatedJob
 
 LIMIT = 80 << 30
-STEPPING = [
-    SimpleNamespace(
-        has_stepped=True, progress=SimpleNamespace(exit=None), latest=FeatureBatch().ranks.add()
-    )
-]
+
+
+class Watched:
+    """A node whose ranks step, with only the memory's watch on it."""
+
+    def __init__(self):
+        self.watch, self._agent, self._membership = MemoryWatch(), Summariser(), Membership()
+
+    def look(self, window, second):
+        window.start_ns, window.end_ns = second * 10**9, (second + 1) * 10**9
+        for rank in window.ranks:
+            rank.steps.add(kind=Step.TRAINING, start_ns=window.start_ns, duration_ns=1000)
+        batch, now = self._agent.summarise(window), START + second
+        node = self._membership.file(batch, START - 1, now)
+        return [finding.status for finding in self.watch.look(JOB, node, batch.memory, now)]
 
 
 def on_a_gpu(share_at, seconds):
     """(second, status) of each change, with a reading every 9 s, as an agent sends them."""
-    watch, changes = MemoryWatch(), []
+    node, changes = Watched(), []
     for second in range(0, seconds, 9):
-        batch = FeatureBatch(node="node-0")
+        window = FeatureBatch(node="node-0", ranks=[{"pid": 1}])
         for signal, share in ((gpu.MEMORY_USED, min(share_at(second), 1)), (gpu.MEMORY_TOTAL, 1)):
-            batch.shared.readings.add(signal=signal.name, subject="GPU-1", value=share * LIMIT)
-        changes += [(second, f.status) for f in watch.look(JOB, batch, STEPPING, START + second)]
+            window.shared.readings.add(signal=signal.name, subject="GPU-1", value=share * LIMIT)
+        changes += [(second, status) for status in node.look(window, second)]
     return changes
 
 
@@ -108,19 +119,14 @@ def test_a_containers_leak_through_a_snapshot_to_its_end(outcome):
 
 def leaking_containers(pods, share_at, seconds):
     """The statuses of a node with a container for each rank."""
-    watch, statuses = MemoryWatch(), []
+    node, statuses = Watched(), []
     for second in range(0, seconds, 2):
-        trails = []
+        window = FeatureBatch(node="n")
         for pid, pod in enumerate(pods, 1):
-            rank = FeatureBatch().ranks.add(pod=pod)
-            for signal, share in (
-                (host.MEMORY_HELD, share_at(pid, second)),
-                (host.MEMORY_LIMIT, 1),
-            ):
-                rank.measurements.readings.add(signal=signal.name, value=share * LIMIT)
-            place = {"pid": pid, "node": "n", "culprit": Culprit(pod=pod, node="n", pid=pid)}
-            trails.append(SimpleNamespace(**vars(STEPPING[0]) | place | {"latest": rank}))
-        statuses += [f.status for f in watch.look(JOB, FeatureBatch(node="n"), trails, second)]
+            readings = window.ranks.add(pid=pid, pod=pod).measurements.readings
+            readings.add(signal=host.MEMORY_HELD.name, value=share_at(pid, second) * LIMIT)
+            readings.add(signal=host.MEMORY_LIMIT.name, value=LIMIT)
+        statuses += node.look(window, second)
     return statuses
 
 

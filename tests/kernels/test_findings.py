@@ -8,6 +8,7 @@ from gpusleuth_core.batches import Arrival, KernelWindow
 from gpusleuth_core.findings import Cause, Phase
 from gpusleuth_core.recordings import read_recording
 from gpusleuth_core.signals import cuda, gpu
+from support.feeding import feed
 from support.kernel_steps import GpuJobWithKernels, JobWithKernels, kernel_window
 from support.simulated_gpu_job import COMPUTING
 from support.simulated_job import JOB, SimulatedJob
@@ -126,7 +127,7 @@ def test_a_damaged_window_is_not_judged(damage):
     for batch, at in job.arrivals(4):
         if batch.ranks[0].HasField("kernels"):
             damage(batch.ranks[0].kernels)
-        assert diagnoser.feed(batch, at) == []
+        assert feed(diagnoser, batch, at) == []
 
 
 def test_a_recording_replays_to_the_findings_that_were_made_live(tmp_path):
@@ -214,7 +215,7 @@ def test_a_finding_gains_the_operator_and_line_from_a_window_that_has_them():
         if (window := batch.ranks[0].kernels).shape:
             window.origins.add(operator="aten::item", line="log (train.py:7)\x1b[2J")
             window.origin.extend([1] * len(window.shape))
-        told += diagnoser.feed(batch, at)
+        told += feed(diagnoser, batch, at)
     assert [each.name for each in told] == [without.name]
     assert "from aten::item in log (train.py:7)" in told[0].status.summary
     assert "\x1b" not in told[0].status.summary

@@ -15,6 +15,7 @@ from gpusleuth_core.kube.client import MONITORED_JOBS, ApiError
 from gpusleuth_core.kube.controller_lease import LAPSE_SECONDS, NAME
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod, Progress, write_status
 from gpusleuth_operator.jobs.silence import SilenceWatch
+from support.feeding import feed
 from support.simulated_job import JOB, SimulatedJob
 
 SIGHT = Sight(nodes=frozenset({"heard"}), pods=frozenset({"seen"}))
@@ -76,7 +77,7 @@ def test_kubectl_shows_which_agent_has_gone_silent(cluster, namespace, monitored
 
     def after(seconds):
         for batch, clock.now in job.arrivals(seconds):
-            diagnoser.feed(batch, clock.now)
+            feed(diagnoser, batch, clock.now)
             batch.blind.extend(blind)
             view.note(batch)
         view.update(diagnoser)

@@ -5,6 +5,7 @@ from functools import cache
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.batches import KernelWindow
+from support.feeding import feed
 from support.simulated_gpu_job import SimulatedGpuJob
 from support.simulated_job import JOB, SimulatedJob
 
@@ -102,5 +103,5 @@ def statuses_of(*windows, diagnoser=None):
     for window, (batch, at) in zip(windows, SimulatedJob(ranks=1).arrivals(60), strict=False):
         batch.ranks[0].kernels.CopyFrom(window)
         batch.ranks[0].kernels.start_ns = batch.start_ns
-        found += diagnoser.feed(batch, at)
+        found += feed(diagnoser, batch, at)
     return [finding.status for finding in found]

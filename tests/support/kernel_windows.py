@@ -8,6 +8,7 @@ from gpusleuth_agent.collectors.kernels.collector import Kernels
 from gpusleuth_agent.collectors.kernels.mailbox import LIBRARY
 from gpusleuth_agent.collectors.kernels.schedule import Pace
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
+from support.feeding import feed
 from support.observing import JOB, observe
 from support.waiting import eventually
 
@@ -50,7 +51,7 @@ class KernelObservation:
     def _diagnose(self):
         for batch in self.observation.batches[self._fed :]:
             self._fed += 1
-            self.changes += self.diagnoser.feed(batch, self._epoch + batch.end_ns / 1e9)
+            self.changes += feed(self.diagnoser, batch, self._epoch + batch.end_ns / 1e9)
             if self._passes_requests_on:
                 wanted = self.diagnoser.kernel_requests().get(batch.node, [])
                 self.observation.agent.node.targets.kernel_pids = wanted

@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 
 from gpusleuth_core.batches import BATCH_VERSION, SECOND_NS, TICK_NS, FeatureBatch, JobId, Step
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.signals import Form, scheduler
 
 JOB = JobId("research", "PyTorchJob", "llama", "uid-1")
@@ -63,7 +64,7 @@ class SimulatedJob:
         self.is_stalled = False
         self.silent_nodes, self.stopping_nodes = set(), set()
         self._boots = {rank.node: START - self.random.uniform(1e3, 1e6) for rank in self.ranks}
-        self._sequence = 0
+        self._sequence, self.agents = 0, Summarisers()
         self._unfinished = None
         self._agent_run, self._has_seen_work = "run", True
 
@@ -82,7 +83,8 @@ class SimulatedJob:
                 yield self._batch(node, steps), self.now + 0.01
 
     def feed(self, diagnoser, seconds):
-        return [f for batch, at in self.arrivals(seconds) for f in diagnoser.feed(batch, at)]
+        batches = ((self.agents.summarise(window), at) for window, at in self.arrivals(seconds))
+        return [finding for each in batches for finding in diagnoser.feed(*each)]
 
     def pause_once(self, data=0.0, sleep=0.0):
         """On every rank, the next step waits this much longer: for its batch, or elsewhere."""

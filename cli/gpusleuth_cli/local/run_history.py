@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_core.batches import SECOND_NS
 from gpusleuth_core.timelines import PHASES
 
 COLUMNS = 96
 # Summed over a cell's steps: their number, the seconds of each phase, and those blocked on the GPU.
-_FIELDS = ("count", *PHASES, "blocked")
+_FIELDS = ("steps", *PHASES, "blocked")
 
 
 class RankKey(NamedTuple):
@@ -42,12 +41,9 @@ class RunHistory:
         column = max(int((at - self.start) / self.width), 0)
         self.columns = max(self.columns, column + 1)
         for trail in (trail for trail in trails if trail.has_stepped):
-            frame, number = trail.frames[-1], trail.culprit.rank
+            row, number = trail.latest.row, trail.culprit.rank
             key = RankKey(trail.pid if number is None else number, trail.node, number is None)
-            cell = self._cells[key][column]
-            cell[-1] += frame.blocked
-            for sums in frame.sums:
-                cell[:-1] += sums.count, *(getattr(sums, name) / SECOND_NS for name in PHASES)
+            self._cells[key][column] += [getattr(row, name) for name in _FIELDS]
 
     def _halve(self) -> None:
         self.width, self.columns = 2 * self.width, -(-self.columns // 2)

@@ -16,6 +16,7 @@ from gpusleuth_cli.local.tuning import Tuning
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.appending import Appender
 from gpusleuth_core.batches import Arrival, JobId
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.errors import BadInput, WriteFailed
 from gpusleuth_core.findings import Finding
 from gpusleuth_core.recordings import Recorder
@@ -66,7 +67,7 @@ class LocalSession:
         self.diagnoser: Diagnoser | None = None
         self.has_seen_steps = self.has_learned = self.has_failed = False
         self._on_change, self._tuning = on_change, tuning or Tuning()
-        self.print_failure = ""
+        self.print_failure, self._summarisers = "", Summarisers()
         with ExitStack() as files:
             self._out = files.enter_context(closing(_open_out(out))) if out else None
             self._recorder = Recorder(record) if record else None
@@ -108,7 +109,7 @@ class LocalSession:
         if not self.diagnoser:
             self.diagnoser = Diagnoser(JobId.of(arrival.batch))
             self.diagnoser.tune(*self._tuning)
-        changed = self.diagnoser.feed(arrival.batch, arrival.at)
+        changed = self.diagnoser.feed(self._summarisers.summarise(arrival.batch), arrival.at)
         self.has_seen_steps |= any(rank.steps for rank in arrival.batch.ranks)
         self.has_learned |= self.diagnoser.coverage().model_ready
         if self.history:

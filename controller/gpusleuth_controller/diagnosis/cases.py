@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusleuth_controller.diagnosis.history.step_sums import busy_ns
-from gpusleuth_controller.diagnosis.history.time_ranges import TICK, TimeRange
+from gpusleuth_controller.diagnosis.history.time_ranges import TICK, TimeRange, busy_ns
 from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.slowdown.devices import Devices
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Reference, Slowdown

@@ -19,22 +19,24 @@ from gpusleuth_controller.diagnosis.hardware.memory_growth import MemoryWatch
 from gpusleuth_controller.diagnosis.hardware.watch import HardwareWatch
 from gpusleuth_controller.diagnosis.history.clocks import Clocks
 from gpusleuth_controller.diagnosis.history.membership import TOGETHER, Membership, cohort_key
-from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.trails import Node, Ranks, Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.windows import Spans
 from gpusleuth_controller.diagnosis.kernels.live.watch import KernelWatch
-from gpusleuth_controller.diagnosis.paces import paces_later, paces_of
+from gpusleuth_controller.diagnosis.paces import paces_later
+from gpusleuth_controller.diagnosis.slowdown import baseline
 from gpusleuth_controller.diagnosis.slowdown.baseline import (
-    HealthyPast,
     Span,
     baselines,
     next_baselines,
 )
 from gpusleuth_controller.diagnosis.slowdown.cohorts import Cohort
-from gpusleuth_controller.diagnosis.slowdown.samples import Sampler
+from gpusleuth_controller.diagnosis.slowdown.samples import Sample, Sampler
 from gpusleuth_controller.diagnosis.timelines.builder import Timelines
+from gpusleuth_controller.diagnosis.timelines.timeline_rows import MOST_READ, representatives
 from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Muting
-from gpusleuth_core.batches import SECOND_NS, FeatureBatch, JobId
+from gpusleuth_core.batches import SECOND_NS, Batch, JobId
 from gpusleuth_core.disruptions import Disruption
-from gpusleuth_core.findings import RECOVERY, Cause, Ending, Finding, Phase, Severity
+from gpusleuth_core.findings import RECOVERY, Cause, Culprit, Ending, Finding, Phase, Severity
 from gpusleuth_core.paces import RankPace
 from gpusleuth_core.summaries import Summary
 
@@ -43,6 +45,8 @@ _COHORT_SILENCE = 30.0
 _MODEL_KEPT_SECONDS = 600.0  # Of a lone rank, whose agent may be being replaced.
 _TICK_INTERVAL = 0.45
 _SHORTEST_STOP = 2.0
+_HISTORY_SECONDS = 20.0
+_PREPARED_FROM = 1024  # Ranks.
 _RANKS_TICKED_PER_SECOND = 8192  # In a hang, a tick looks closely at each.
 
 
@@ -85,7 +89,8 @@ class Diagnoser:
         self._membership = Membership()
         self._samplers: defaultdict[str, Sampler] = defaultdict(Sampler)
         self._sampled = SampledRanks()
-        self._ticked_at = 0.0
+        self._ticked_at = self._heard_until = 0.0
+        self._troubled: set[str] = set()  # Nodes on which a rank has stalled or ended.
         self._disruptions: Sequence[Disruption] = ()
         self.tune()
 
@@ -129,10 +134,10 @@ class Diagnoser:
         """When it was last given a batch, or infinity."""
         return max((agent.heard_at for agent in self._state.clocks.agents.values()), default=inf)
 
-    def has_had(self, batch: FeatureBatch) -> bool:
+    def has_had(self, batch: Batch) -> bool:
         return self._state.clocks.has_had(batch)
 
-    def end_of(self, batch: FeatureBatch) -> float:
+    def end_of(self, batch: Batch) -> float:
         return self._state.clocks.end_of(batch)
 
     def healthy_at(self, after: float) -> float:
@@ -151,9 +156,7 @@ class Diagnoser:
 
     def healthy_past(self, spans: Mapping[str, list[Span]]) -> bytes:
         """The raw signals of these baselines, for `inherit`."""
-        trails = self._membership.present()
-        wanted = {trail: own for trail in trails if (own := spans.get(cohort_key(trail)))}
-        return self._membership.past.pack(wanted, [span for own in spans.values() for span in own])
+        return baseline.pack(self._membership.history, [s for own in spans.values() for s in own])
 
     def tune(self, sensitivity: str = "normal", muted: Collection[Cause] = ()) -> None:
         """It is not part of a snapshot."""
@@ -166,6 +169,20 @@ class Diagnoser:
     def ranks(self) -> list[Trail]:
         return [*self._membership.present(), *self._membership.departed]
 
+    @property
+    def size(self) -> int:
+        """The bytes of the batches that it holds."""
+        return self._membership.history.size
+
+    def shown(self, culprit: Culprit) -> tuple[Sequence[Trail], int]:
+        """The ranks that are worth showing beside this culprit, and how many the job has."""
+        membership = self._membership
+        if membership.count_together <= MOST_READ or membership.stepping()[0].member.rank is None:
+            return self.ranks(), 0
+        some = representatives(membership.stepping(), culprit, self._heard_until)
+        gone = [trail for trail in membership.departed if trail.node == culprit.node]
+        return [*some, *gone], membership.count
+
     def ranks_on(self, node: str) -> list[Trail]:
         return self._membership.on(node)
 
@@ -174,17 +191,17 @@ class Diagnoser:
         return self._state.efficiency.summary(None if is_settled else self._sampled)
 
     def paces(self) -> list[RankPace]:
-        return paces_of(self._membership.present())
+        return later() if (later := self.paces_later()) else []
 
     def paces_later(self) -> Callable[[], list[RankPace]] | None:
-        return paces_later(self._membership.present())
+        return paces_later(self._membership.nodes.values())
 
     def _to_publish(self, changed: Iterable[Finding | None], now: float) -> list[Finding]:
         if not (present := _present(changed)):
             return []
         self._state.efficiency.tolls.note(present)
         shown = self._state.muting.sift(present, self._muted, now)
-        return list(map(self._as_known, self._state.timelines.attach(shown, self.ranks, now)))
+        return list(map(self._as_known, self._state.timelines.attach(shown, self.shown, now)))
 
     def publish_as(self, names: Mapping[str, str]) -> None:
         """Swaps each pair of names: a later finding may start in the second that gave the other."""
@@ -227,51 +244,65 @@ class Diagnoser:
         return requests
 
     def coverage(self) -> Coverage:
-        trails = self._membership.present()
-        cohorts = (self._state.cohorts.get(key) for key in {TOGETHER, *map(cohort_key, trails)})
-        expected = max((trail.latest.world_size for trail in trails), default=0)
-        return Coverage(len(trails), expected or None, any(c and c.is_ready for c in cohorts))
+        membership, cohorts = self._membership, self._state.cohorts
+        is_ready = TOGETHER in cohorts and cohorts[TOGETHER].is_ready
+        lone = (cohorts.get(cohort_key(t)) for node in membership.nodes.values() for t in node.lone)
+        is_ready = is_ready or any(cohort and cohort.is_ready for cohort in lone)
+        return Coverage(membership.count, membership.world_size or None, is_ready)
 
     def inherit(self, healthy_past: bytes) -> None:
         """Before `recall`. Raises ValueError for anything but what `healthy_past` gave."""
-        self._membership.past = HealthyPast(healthy_past)
+        if healthy_past:
+            self._membership.inherit(baseline.unpack(healthy_past), self.fed_at)
 
-    def recall(self, batches: Iterable[FeatureBatch]) -> None:
+    def recall(self, batches: Iterable[Batch]) -> None:
         """Takes the raw signals back from batches that were fed before the snapshot."""
         for batch, offset in self._state.clocks.already_fed(batches):
-            self._membership.file(batch, offset, batch.end_ns / SECOND_NS + offset)
+            self._file(batch, offset, batch.end_ns / SECOND_NS + offset)
 
-    def excuse_silence(self, batch: FeatureBatch, now: float) -> None:
+    def _file(self, batch: Batch, offset: float, now: float) -> Node:
+        node = self._membership.file(batch, offset, now)
+        if node.latest.end > self._heard_until:
+            self._heard_until = node.latest.end
+        if node.is_troubled or self._troubled:
+            (self._troubled.add if node.is_troubled else self._troubled.discard)(node.name)
+        return node
+
+    def excuse_silence(self, batch: Batch, now: float) -> None:
         """Before the batch that ends it is fed. If its agent has restarted, it wasn't the job's."""
         if self._state.clocks.has_restarted(batch):
             for cohort in self._state.cohorts.values():
                 cohort.heard_at = now
 
-    def feed(self, batch: FeatureBatch, now: float, data: bytes = b"") -> list[Finding]:
-        """It is quicker with `data`, the bytes from which the batch was parsed."""
-        if (offset := self._state.clocks.offset_for(batch, now)) is None:
+    def feed(self, batch: Batch, now: float) -> list[Finding]:
+        """Raises ValueError if its parts do not fit together."""
+        state = self._state
+        if (offset := state.clocks.offset_for(batch, now)) is None:
             return []
-        if self._state.clocks.have_parted and not self._incidents():
+        if state.clocks.have_parted and not self._incidents():
             self._learn_anew()
             return self.feed(batch, now)
-        trails = self._membership.file(batch, offset, now, data)
-        end = batch.end_ns / SECOND_NS + offset
-        changed = [
-            *self._state.hardware.look(batch, trails, now),
-            *self._state.memory.look(self.job, batch, trails, now),
-            *self._follow_movement(trails, now),
-            *self._follow_hung_ranks(batch, trails, now),
-            *self._follow_lone_ranks(batch, trails, now),
-            *self._follow_pace(trails, end, now),
-            *self._follow_kernels(trails, now),
-            *self._follow_efficiency(trails, end, now),
-        ]
-        self._follow_ends(trails)
-        return self._to_publish(changed, now) + self.tick(now)
+        node, changed = self._file(batch, offset, now), list[Finding]()
+        # Each test keeps a healthy batch from a look at its single ranks.
+        if batch.has_news or node.name in state.hardware.stuck:
+            changed += state.hardware.look(node, now)
+        if node.is_troubled or batch.memory:
+            changed += state.memory.look(self.job, node, batch.memory, now)
+        changed += self._follow_movement(node, now)
+        if node.is_troubled or state.lone.by_rank:
+            changed += self._follow_lone_ranks(node, now)
+        if node.has_stepped:
+            changed += self._follow_pace(node, now)
+        if node.latest.states.has_kernels:
+            changed += self._follow_kernels(node, now)
+        changed += self._follow_efficiency(node, now)
+        self._follow_ends(node)
+        changed = self._to_publish(changed, now) if changed else changed
+        return changed if 0 <= now - self._ticked_at < _TICK_INTERVAL else changed + self.tick(now)
 
     def tick(self, now: float) -> list[Finding]:
         """Lets time pass, so that a job that has stopped or gone silent is noticed."""
-        interval = max(_TICK_INTERVAL, len(self._membership.present()) / _RANKS_TICKED_PER_SECOND)
+        interval = max(_TICK_INTERVAL, self._membership.count / _RANKS_TICKED_PER_SECOND)
         if abs(now - self._ticked_at) < interval:
             return []
         self._ticked_at, state = now, self._state
@@ -287,9 +318,14 @@ class Diagnoser:
         changed += state.memory.resolve_unheard(now)
         if now - state.efficiency.heard_until > _MODEL_KEPT_SECONDS:
             changed += state.efficiency.close(now, _ending(*state.cohorts.values()))
-        self._membership.tidy(now, lambda key, end: self._cohort(key, now).spans_needed(end))
+        self._membership.tidy(now, self._needed)
         published = self._to_publish(changed, now)
         return published + self._to_publish(state.muting.outdated(self._active(), self._muted), now)
+
+    def _needed(self) -> tuple[float, Callable[[], Spans]]:
+        spans = [cohort.spans_needed(0) for cohort in self._state.cohorts.values()]
+        seconds = max([_HISTORY_SECONDS, *(-recent[0] for recent, *_ in spans)])
+        return seconds, lambda: [span for _, *older in spans for span in older]
 
     def look_for_loss(self, now: float) -> list[Finding]:
         """Lets no time pass, for a silent job whose agents' backlog may yet come."""
@@ -330,25 +366,25 @@ class Diagnoser:
             fresh._membership,
             fresh._samplers,
         )
-        self._sampled = fresh._sampled
+        self._sampled, self._troubled, self._heard_until = fresh._sampled, set(), 0.0
 
     def _slowdowns(self) -> list[Finding]:
         return [c.incident.finding for c in self._state.cohorts.values() if c.incident]
 
-    def _follow_efficiency(self, trails: list[Trail], end: float, now: float) -> list[Finding]:
+    def _follow_efficiency(self, node: Node, now: float) -> list[Finding]:
         state = self._state
-        self._sampled.add(trails)
+        if node.sampled == [] and node.latest.end - state.efficiency.heard_until < _TICK_INTERVAL:
+            return []
+        self._sampled.add(node)
         ratios = [cohort.incident.ratio for cohort in state.cohorts.values() if cohort.incident]
         if ratios or state.hang.finding or state.lone.findings or state.kernels.finding:
             state.efficiency.note_incident(max(ratios, default=1))
-        return state.efficiency.look(
-            self.job, self._sampled, len(self._membership.present()), end, now
-        )
+        ranks, end = self._membership.count, node.latest.end
+        return state.efficiency.look(self.job, self._sampled, ranks, end, now)
 
-    def _follow_kernels(self, trails: list[Trail], now: float) -> list[Finding]:
-        changed = []
-        for trail in (trail for trail in trails if trail.latest.HasField("kernels")):
-            ranks = self._membership.present()
+    def _follow_kernels(self, node: Node, now: float) -> list[Finding]:
+        changed, ranks = [], self._membership.present()
+        for trail in (t for t in node.trails if node.latest.states.has_kernels >> t.position & 1):
             changed += self._state.kernels.look(trail, ranks, self._slowdowns(), now)
         return changed
 
@@ -357,65 +393,70 @@ class Diagnoser:
             self._state.cohorts[key] = Cohort(self.job, key, heard_at=now)
         return self._state.cohorts[key]
 
-    def _follow_ends(self, trails: list[Trail]) -> None:
-        for trail in trails:
-            if cohort := self._state.cohorts.get(
-                TOGETHER if trail.has_peers else cohort_key(trail)
-            ):
-                ended = trail.progress.exit is not None
-                cohort.has_ended = ended or (cohort.has_ended and not trail.frames[-1].sums)
-                if ended and trail.has_peers:
+    def _follow_ends(self, node: Node) -> None:
+        cohorts = self._state.cohorts
+        together = cohorts.get(TOGETHER)
+        if not (node.is_troubled or node.lone or (together and together.has_ended)):
+            return
+        for trail in node.trails:
+            if cohort := together if trail.has_peers else cohorts.get(cohort_key(trail)):
+                cohort.has_ended = trail.has_exited or (cohort.has_ended and not trail.latest.kind)
+                if trail.has_exited and trail.has_peers:
                     return
 
-    def _follow_movement(self, trails: list[Trail], now: float) -> list[Finding]:
-        together = [trail for trail in trails if trail.has_peers]
+    def _follow_movement(self, node: Node, now: float) -> list[Finding]:
+        part, hang, together = node.latest, self._state.hang, node.communicates
+        at = part.end if part.states.moved & together else 0.0
+        if node.is_troubled:  # Then a rank may tell of a time before it was first heard.
+            peers = [trail for trail in node.trails if trail.has_peers]
+            together = sum(1 << trail.position for trail in peers)
+            at = max([at, *(trail.progress.moved_at for trail in peers)])
         if not together:
-            return []
-        cohort, at = self._cohort(TOGETHER, now), max(t.progress.moved_at for t in together)
-        is_step = any(trail.frames[-1].sums for trail in together)
+            return self._follow_hung_ranks(now) if hang.has_ranks_in(node) else []
+        cohort, since = self._cohort(TOGETHER, now), node.followed_since
         cohort.heard_at = now
-        since = max(trail.followed_since if trail.has_stepped else 0 for trail in together)
-        if not since or self._stopping_fault():
+        if not since or (self._state.hardware.faults and self._stopping_fault()):
             since = now  # Neither a start-up nor a failed GPU is a pause in the job's rhythm.
-        hang, has_ended = self._state.hang, cohort.has_ended
+        is_step, has_ended = bool(part.states.stepped & together), cohort.has_ended
         if resolved := hang.saw_movement(at, since, is_step=is_step, now=now, has_ended=has_ended):
             self._membership.departed.clear()
             cohort.resume(at)
         return resolved
 
-    def _follow_hung_ranks(
-        self, batch: FeatureBatch, trails: list[Trail], now: float
-    ) -> list[Finding]:
+    def _follow_hung_ranks(self, now: float) -> list[Finding]:
         """A new agent or worker has never seen them communicate, but does see that they exist."""
-        if not self._state.hang.has_ranks_in(batch) or any(t.has_peers for t in trails):
-            return []
         self._cohort(TOGETHER, now).heard_at = now
         if self._membership.communicating():
             return []
         return self._state.hang.count_loss(now - self._state.hang.moved_at, now)
 
-    def _follow_lone_ranks(
-        self, batch: FeatureBatch, trails: list[Trail], now: float
-    ) -> list[Finding]:
-        changed = self._state.lone.follow(self.job, batch, trails, now)
-        for trail in trails if any(changed) else ():
+    def _follow_lone_ranks(self, node: Node, now: float) -> list[Finding]:
+        changed = self._state.lone.follow(self.job, node, now)
+        for trail in node.trails if any(changed) else ():
             cohort = self._state.cohorts.get(cohort_key(trail))
             if cohort and any(each.status.culprit.pid == trail.pid for each in changed):
                 cohort.resume(trail.progress.moved_at)
         return changed
 
-    def _follow_pace(self, trails: list[Trail], end: float, now: float) -> list[Finding]:
-        stepping, changed = [trail for trail in trails if trail.has_stepped], []
-        for trail in stepping:
-            self._samplers[cohort_key(trail)].add(trail, trail.frames[-1])
-        for key in dict.fromkeys(map(cohort_key, stepping)):
-            cohort, ranks = self._cohort(key, now), self._membership.stepping[key]
+    def _follow_pace(self, node: Node, now: float) -> list[Finding]:
+        membership, part, changed = self._membership, node.latest, []
+        for lone in [None] * bool(node.has_stepped & node.communicates) + node.lone:
+            key = cohort_key(lone) if lone else TOGETHER
+            cohort, sampler = self._cohort(key, now), self._samplers[key]
             cohort.heard_at = now
-            for kind, sample in self._samplers[key].take(end, len(ranks)):
-                is_new = cohort.incident is None
-                change = cohort.add(kind, sample, list(ranks), now, self._sensitivity)
-                changed += self._state.kernels.merge(change, is_new=is_new)
-        return _present(changed)
+            sampler.add(part, 1 << lone.position if lone else node.communicates)
+            for kind, sample in sampler.take(part.end, 1 if lone else membership.count_together):
+                changed += self._judge(cohort, kind, sample, membership.stepping(lone), now)
+        return changed
+
+    def _judge(
+        self, cohort: Cohort, kind: int, sample: Sample, ranks: Ranks, now: float
+    ) -> list[Finding]:
+        if len(ranks) >= _PREPARED_FROM:
+            self._membership.history.prepare(self._heard_until)
+        is_new = cohort.incident is None
+        change = cohort.add(kind, sample, ranks, now, self._sensitivity)
+        return self._state.kernels.merge(change, is_new=is_new) if change else []
 
     def _look_for_hangs(self, now: float, *, is_over: bool = False) -> list[Finding]:
         state = self._state
@@ -439,7 +480,11 @@ class Diagnoser:
     def _look_for_hang(self, now: float, is_over: bool) -> list[Finding]:
         if (cohort := self._state.cohorts.get(TOGETHER)) is None:
             return []
-        hang, ranks = self._state.hang, self._membership.communicating()
+        hang, membership = self._state.hang, self._membership
+        self._troubled &= membership.nodes.keys()
+        if not (self._troubled or membership.departed or hang.may_have_stopped(self._heard_until)):
+            return []
+        ranks = membership.communicating()
         if ranks and (fault := self._stopping_fault()):
             seconds = hang.standstill(ranks, cohort.period)
             return _present([self._state.hardware.count_loss(fault, seconds, gpus_of(ranks))])

@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from gpusleuth_controller.diagnosis.history.frames import Frame
 from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.timelines.builder import Shown
 from gpusleuth_controller.diagnosis.timelines.timeline_rows import (
     lateness,
     names_of,
     suspects,
     unbroken_frames,
 )
-from gpusleuth_core.batches import BATCH_VERSION, SECOND_NS, Arrival, FeatureBatch, JobId
+from gpusleuth_core.batches import Arrival, FeatureBatch, JobId
+from gpusleuth_core.columns.conversion import expand
 from gpusleuth_core.findings import Finding, Phase, seconds_of
 from gpusleuth_core.kube.incident_recordings import BYTES_LIMIT, IncidentRecording
 from gpusleuth_core.recordings import pack
@@ -65,26 +67,19 @@ def _arrivals(job: JobId, parts: Iterable[_Part], until: float) -> Iterator[Arri
     placed = [(f.end, node, f) for node, frames in parts for f in frames if f.end <= until]
     placed.sort(key=lambda each: each[:2])
     groups = itertools.groupby(placed, key=lambda each: each[:2])
-    for sequence, ((end, node), group) in enumerate(groups, 1):
-        first, *others = (frame for _, _, frame in group)
-        batch = FeatureBatch(
-            version=BATCH_VERSION,
-            job=job.message(),
-            node=node,
-            agent_run="excerpt",
-            sequence=sequence,
-            start_ns=round((first.start - first.offset) * SECOND_NS),
-            end_ns=round((first.end - first.offset) * SECOND_NS),
-            ranks=[frame.rank for frame in (first, *others)],
-            shared=first.shared,
-        )
+    for sequence, ((end, _), group) in enumerate(groups, 1):
+        frames = [frame for _, _, frame in group]
+        batch = expand(frames[0].part.message(), [frame.position for frame in frames])
+        batch.MergeFrom(FeatureBatch(job=job.message(), agent_run="excerpt", sequence=sequence))
         yield Arrival(at=end, batch=batch)
     yield Arrival(at=placed[-1][0])
 
 
 class _Following:
-    def __init__(self, finding: Finding, ranks: Sequence[Trail], opened_at: float) -> None:
-        self._finding, self._opened_at, self._job_ranks = finding, opened_at, len(ranks)
+    def __init__(
+        self, finding: Finding, ranks: Sequence[Trail], count: int, opened_at: float
+    ) -> None:
+        self._finding, self._opened_at, self._job_ranks = finding, opened_at, count or len(ranks)
         culprit = max(suspects(finding.status.culprit, ranks), key=lateness)
         peers = [trail for trail in names_of(ranks) if trail is not culprit]
         spread = peers[:: max(len(peers) // (_MOST_RANKS - 1), 1)][: _MOST_RANKS - 1]
@@ -93,7 +88,7 @@ class _Following:
     def extend(self) -> bool:
         """Says whether it is long enough."""
         for trail, frames in self._frames.items():
-            if trail.frames[-1] is not frames[-1]:
+            if trail.heard_until > frames[-1].end:
                 frames += [frame for frame in trail.frames if frame.end > frames[-1].end]
         end = max(frames[-1].end for frames in self._frames.values())
         return end - self._opened_at >= _FOLLOWED_SECONDS
@@ -111,7 +106,7 @@ class Excerpts:
         self._following: dict[str, _Following] = {}
         self._active: set[str] = set()
 
-    def follow(self, changed: Sequence[Finding], ranks: Callable[[], Sequence[Trail]]) -> None:
+    def follow(self, changed: Sequence[Finding], ranks: Shown) -> None:
         """Call it after each step of diagnosis, with the findings that this returned."""
         if self._keep and (changed or self._following):
             try:
@@ -127,11 +122,9 @@ class Excerpts:
             for each in following.values():
                 self._keep(each.excerpt())
 
-    def _follow(
-        self, changed: Sequence[Finding], ranks: Callable[[], Sequence[Trail]], keep: Keep
-    ) -> None:
+    def _follow(self, changed: Sequence[Finding], ranks: Shown, keep: Keep) -> None:
         for finding in changed:
-            if finding.name not in self._active and (new := self._start(finding, ranks())):
+            if finding.name not in self._active and (new := self._start(finding, ranks)):
                 self._following[finding.name] = new
                 keep(new.excerpt())
             self._active.add(finding.name)
@@ -141,10 +134,14 @@ class Excerpts:
             if following.extend() or name in resolved:
                 keep(self._following.pop(name).excerpt())
 
-    def _start(self, finding: Finding, ranks: Sequence[Trail]) -> _Following | None:
-        detected = finding.status.detected_at
+    def _start(self, finding: Finding, shown: Shown) -> _Following | None:
+        detected, (ranks, count) = finding.status.detected_at, shown(finding.status.culprit)
         if not (ranks and detected) or len(self._following) >= _MOST_FOLLOWED:
             return None
-        latest, opened_at = max(trail.frames[-1].end for trail in ranks), seconds_of(detected)
+        latest, opened_at = max(trail.heard_until for trail in ranks), seconds_of(detected)
         # A worker that took the job over must not replace the start of an incident with its middle.
-        return _Following(finding, ranks, opened_at) if latest - opened_at < _NEW_SECONDS else None
+        return (
+            _Following(finding, ranks, count, opened_at)
+            if latest - opened_at < _NEW_SECONDS
+            else None
+        )

@@ -22,11 +22,12 @@ from gpusleuth_controller.worker.late_data import LONGEST_GAP_SECONDS, MOST_RANK
 from gpusleuth_controller.worker.ledger import Account, Ledger
 from gpusleuth_controller.worker.reorder_buffer import LATE_SECONDS, ReorderBuffer, Timed
 from gpusleuth_controller.worker.senders import waited
-from gpusleuth_core.batches import FeatureBatch
+from gpusleuth_core.batches import Batch
+from gpusleuth_core.columns.conversion import stored_batch
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import Cause, Finding
 from gpusleuth_core.kube.monitored_jobs import Progress
-from gpusleuth_core.validation import sanitise, sanitise_ranks
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,6 @@ _TICKED_SECONDS = 5.0
 PATIENCE_SECONDS = 300.0
 _UNCOVERED_SECONDS = 10.0
 _CLOCK_STEP_SECONDS = 5.0
-_DOUBTED_BATCHES = 16
-_CHECKED_ONE_IN = 101  # A prime, so that all of a job's nodes get their turn.
 # A snapshot has no raw signals, and without healthy ones most causes cannot be named. So this much
 # of the stream is left for a successor: enough to reach back past an incident that is just opening.
 RECALLED_SECONDS = 8.0
@@ -97,7 +96,7 @@ class JobSession:
         # In the middle of a backlog, diagnosis stands long before the time when that came.
         self._clock = self._withheld_until = min(arrived_at, self._diagnoser.fed_at)
         self._unsaved: dict[str, bytes] = {}
-        self._sound_run = _CHECKED_ONE_IN  # Batches since a value was last skipped.
+        self._summarisers = Summarisers()
         self._has_failed = self._has_skipped = self._is_unheard = self._has_late_batches = False
         # On the worker's monotonic clock.
         self.taken_at = self.heard_at = self.saved_at = self.kept_up_at = taken_at
@@ -169,10 +168,10 @@ class JobSession:
             self._attempt(partial(self._diagnoser.recall, map(self._recalled, entries)))
 
     def _was_diagnosed(self, entry: Entry) -> bool:
-        return self._diagnoser.has_had(FeatureBatch.FromString(entry.data))
+        return self._diagnoser.has_had(Batch.FromString(entry.data))
 
-    def _recalled(self, entry: Entry) -> FeatureBatch:
-        sanitise_ranks(batch := FeatureBatch.FromString(entry.data))
+    def _recalled(self, entry: Entry) -> Batch:
+        batch = stored_batch(entry.data, self._summarisers)
         # It may have lain in a socket, which only the snapshot's clocks can still show.
         unhindered = self._diagnoser.end_of(batch) + waited(batch)
         if entry.arrived_at - unhindered + waited(batch) > LATE_SECONDS:
@@ -196,7 +195,7 @@ class JobSession:
             self.finish(self._clock)
             self._set_clocks(entry.arrived_at)
         self._arrived_at = entry.arrived_at
-        batch = FeatureBatch.FromString(entry.data)
+        batch = stored_batch(entry.data, self._summarisers)
         is_blank = self._resumed_from == START and not self._diagnoser.findings
         if is_blank and self._catch_up.began_too_late(batch, entry.arrived_at):
             # Time cannot go back for a diagnosis, and this one has next to nothing to lose.
@@ -207,26 +206,20 @@ class JobSession:
         self._silence, is_late = 0.0, waited(batch) > LATE_SECONDS
         self._backlog_at = entry.arrived_at if is_late else self._backlog_at
         self.is_cut_off = self.is_cut_off and is_late
-        is_whole = self._vet(batch)
+        if batch.skipped:
+            self._note_skipped(batch.skipped)
         self.view.note(batch)
         released = self._catch_up.add(batch, len(entry.data), entry.arrived_at, self.cursor)
-        is_alone = len(released) == 1 and released[0].batch is batch
-        self._feed_timed(released, entry.data if is_whole and is_alone else b"")
+        self._feed_timed(released)
         self._look_again_if_due(entry.arrived_at)
 
-    def _vet(self, batch: FeatureBatch) -> bool:
-        """Says whether it is whole. Diagnosis skips bad values too, but does not tell of them."""
-        is_thorough = self._sound_run < _DOUBTED_BATCHES or not self._sound_run % _CHECKED_ONE_IN
-        skipped = sanitise(batch) if is_thorough else sanitise_ranks(batch)
-        self._sound_run = 0 if skipped else self._sound_run + 1
-        if skipped:
-            self._tally.skipped_values += skipped
-            if not self._has_skipped:
-                log.warning("Skipping unknown or impossible values of %s.", self._label)
-            self._has_skipped = True
-        return not skipped
+    def _note_skipped(self, values: int) -> None:
+        self._tally.skipped_values += values
+        if not self._has_skipped:
+            log.warning("Skipping unknown or impossible values of %s.", self._label)
+        self._has_skipped = True
 
-    def _feed_timed(self, batches: list[Timed], data: bytes = b"") -> None:
+    def _feed_timed(self, batches: list[Timed]) -> None:
         if not batches:
             return
         shelved, self._shelved = self._shelved, None
@@ -239,8 +232,8 @@ class JobSession:
                 self._diagnoser.excuse_silence(batch, due)
             self._pass_withheld_time(due)
             self._clock, self._withheld_until = max(self._clock, due), 0.0
-            self._second_look.keep(due, batch, data)
-            self._diagnose(partial(self._diagnoser.feed, batch, self._clock, data))
+            self._second_look.keep(due, batch)
+            self._diagnose(partial(self._diagnoser.feed, batch, self._clock))
 
     def _look_again_if_due(self, now: float) -> None:
         self._has_late_batches |= self._second_look.has_backlog
@@ -331,7 +324,7 @@ class JobSession:
                 self._unsaved[finding.name] = msgspec.json.encode(finding.resource())
                 self.account.note(finding)
             self._second_look.note(findings)
-            self._excerpts.follow(findings, self._diagnoser.ranks)
+            self._excerpts.follow(findings, self._diagnoser.shown)
 
         self._attempt(keep_findings)
 

@@ -1,12 +1,13 @@
 """What is seen of a job now. The worker writes it, and the reporters read it in their threads."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
-from gpusleuth_core.batches import FeatureBatch
+from gpusleuth_core.batches import Batch, CollectorStatus
+from gpusleuth_core.columns import roster
 from gpusleuth_core.paces import RankPace
 from gpusleuth_core.summaries import Summary
 
@@ -38,26 +39,26 @@ class Paces:
         return rows
 
 
+def _blindness(collectors: Sequence[CollectorStatus]) -> str:
+    first, *others = collectors
+    also = f" So are {', '.join(each.name for each in others)}." if others else ""
+    return f"{first.name} collector is blind. {first.reason}; {first.remedy}.{also}"[
+        :_LONGEST_REASON
+    ]
+
+
 class JobView:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._heard: dict[str, tuple[float, set[str]]] = {}
-        self._blind: dict[str, str] = {}
+        self._heard: dict[str, tuple[float, roster.Roster]] = {}
         self._shed_until = -inf
         # Each is replaced whole, so that readers need no lock.
         self.sight = Sight()
         self.paces: Paces | None = None
         self.summary, self._summary_due = Summary(), 0.0
 
-    def note(self, batch: FeatureBatch) -> None:
-        self._heard[batch.node] = self._clock(), {rank.pod for rank in batch.ranks}
-        if batch.blind:
-            first, *others = batch.blind
-            also = f" So are {', '.join(each.name for each in others)}." if others else ""
-            text = f"{first.name} collector is blind. {first.reason}; {first.remedy}.{also}"
-            self._blind[batch.node] = text[:_LONGEST_REASON]
-        else:
-            self._blind.pop(batch.node, None)
+    def note(self, batch: Batch) -> None:
+        self._heard[batch.node] = self._clock(), roster.decode(batch.roster)
 
     def note_shedding(self) -> None:
         self._shed_until = self._clock() + _SHED_SECONDS
@@ -65,11 +66,11 @@ class JobView:
     def update(self, diagnoser: Diagnoser) -> None:
         oldest = self._clock() - _SILENCE_SECONDS
         self._heard = {node: heard for node, heard in self._heard.items() if heard[0] > oldest}
-        pods = frozenset(pod for _, pods in self._heard.values() for pod in pods)
-        self._blind = {node: why for node, why in self._blind.items() if node in self._heard}
+        pods = frozenset[str]().union(*[its.pods for _, its in self._heard.values()])
+        blind = {node: _blindness(its.blind) for node, (_, its) in self._heard.items() if its.blind}
         rows = diagnoser.paces_later()
         is_shed = self._clock() < self._shed_until
-        self.sight = Sight(frozenset(self._heard), pods, dict(self._blind), bool(rows), is_shed)
+        self.sight = Sight(frozenset(self._heard), pods, blind, bool(rows), is_shed)
         self.paces = Paces(time.time(), rows) if rows else None
         if self._clock() >= self._summary_due:
             self.summary = summary = diagnoser.summary(is_settled=True)

@@ -16,16 +16,14 @@ from math import inf
 from operator import itemgetter
 from weakref import WeakSet
 
-import lz4.block
-
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.worker.corrections import corrections
 from gpusleuth_controller.worker.reorder_buffer import LATE_SECONDS
-from gpusleuth_core.batches import SECOND_NS, FeatureBatch
+from gpusleuth_core.batches import SECOND_NS, Batch
 from gpusleuth_core.findings import Finding, seconds_of
 
-MOST_RANKS = 512  # Copying a larger job's diagnosis would hold it up.
-ROOM_BYTES = 128 << 20
+MOST_RANKS = 8192  # A larger job's batches would fill the room within seconds.
+ROOM_BYTES = 256 << 20
 LONGEST_GAP_SECONDS = 600.0  # As long as an agent buffers.
 _STRAGGLER_SECONDS = 16.0  # For another agent to give up on its connection, and make a new one.
 _SILENCE_SECONDS = 5.0
@@ -116,21 +114,20 @@ class SecondLook:
             self._counted_at = clock if seen else -inf  # So that a gap can begin with the job.
             self._lacks_ranks = seen < (expected or 0) <= MOST_RANKS
         is_missed = absent or (self._lacks_ranks and not lacked_ranks)
-        if is_missed and not self._gap and len(diagnoser.ranks()) <= MOST_RANKS:
+        if is_missed and not self._gap and diagnoser.coverage().ranks_seen <= MOST_RANKS:
             told = {finding.name: finding for finding in diagnoser.findings}
-            size = sum(len(frame.packed) for trail in diagnoser.ranks() for frame in trail.frames)
-            self._gap = _Gap(deepcopy(diagnoser), clock, told, not absent, size=size)
+            self._gap = _Gap(deepcopy(diagnoser), clock, told, not absent, size=diagnoser.size)
             self._room.admit(self._gap)
         if self._gap:
             self._gap.absent |= absent
 
-    def keep(self, due: float, batch: FeatureBatch, data: bytes = b"") -> None:
+    def keep(self, due: float, batch: Batch) -> None:
         if (gap := self._gap) is None:
             return
         agent, end = (batch.node, batch.agent_run), batch.end_ns / SECOND_NS
         if (agent, batch.sequence) in gap.batches:
             return
-        packed = lz4.block.compress(data or batch.SerializeToString())
+        packed = batch.SerializeToString()
         gap.batches[agent, batch.sequence], gap.size = (end, packed), gap.size + len(packed)
         gap.joined_at = gap.joined_at if agent in gap.offsets else max(due, gap.joined_at)
         first, least = gap.offsets.get(agent, (due - end, inf))
@@ -139,7 +136,7 @@ class SecondLook:
         if due - end < min(first - LATE_SECONDS, least):
             gap.backlog_at = due
 
-    def keep_late(self, due: float, batch: FeatureBatch, arrived_at: float) -> None:
+    def keep_late(self, due: float, batch: Batch, arrived_at: float) -> None:
         if (gap := self._gap) and due > gap.since - LATE_SECONDS:
             self.keep(due, batch)
             gap.absent.add(batch.node)
@@ -172,15 +169,15 @@ class SecondLook:
         diagnoser, clock, found = gap.diagnoser, gap.since, dict[str, Finding]()
 
         def feed(data: bytes, now: float, silence: float) -> None:
-            batch = FeatureBatch.FromString(data)
+            batch = Batch.FromString(data)
             if silence > _SILENCE_SECONDS:
                 diagnoser.excuse_silence(batch, now)
-            changed = diagnoser.feed(batch, now, data)
+            changed = diagnoser.feed(batch, now)
             found.update((finding.name, finding) for finding in changed)
 
         for due, packed in gap.in_order():
             clock, silence = max(clock, due), due - clock
-            attempt(partial(feed, lz4.block.decompress(packed), clock, silence))
+            attempt(partial(feed, packed, clock, silence))
         found.update((finding.name, finding) for finding in diagnoser.findings)
         news, names = corrections(gap.told, found, clock)
         diagnoser.publish_as(names)

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from gpusleuth_controller.worker.senders import Sender, waited
 from gpusleuth_core.backoff import LONGEST_SECONDS
-from gpusleuth_core.batches import FeatureBatch
-from gpusleuth_core.signals.python import STUCK_STACK
+from gpusleuth_core.batches import Batch
+from gpusleuth_core.columns import states
 
 _LEAD_SECONDS = 0.9  # Of one node over another: a window, and some jitter.
 LATE_SECONDS = 3.0
@@ -31,31 +31,22 @@ _FORGOTTEN_SECONDS = 3600.0
 
 class Timed(NamedTuple):
     due: float
-    batch: FeatureBatch
+    batch: Batch
 
 
 class _Held(NamedTuple):
     due: float
     number: int
-    batch: FeatureBatch
+    batch: Batch
     size: int
     arrived_at: float
-
-
-def _has_steps(batch: FeatureBatch) -> bool:
-    return any(rank.steps for rank in batch.ranks[:1])
-
-
-def _tells_of_a_stall(batch: FeatureBatch) -> bool:
-    events = (event for rank in batch.ranks[:1] for event in rank.measurements.events)
-    return not batch.waited_ms and any(event.signal == STUCK_STACK.name for event in events)
 
 
 class ReorderBuffer:
     """Times are Redis's."""
 
     def __init__(
-        self, on_late: Callable[[float, FeatureBatch, float], object] = lambda *late: None
+        self, on_late: Callable[[float, Batch, float], object] = lambda *late: None
     ) -> None:
         """`on_late` sees each batch that is too late while it is whole, between its two times."""
         self._on_late = on_late
@@ -95,16 +86,16 @@ class ReorderBuffer:
         absent, self._absent = self._absent, []
         return absent
 
-    def began_too_late(self, batch: FeatureBatch, arrived_at: float) -> bool:
+    def began_too_late(self, batch: Batch, arrived_at: float) -> bool:
         """The batch is older than the very first seemed to be, so those had lain in a socket."""
         is_older = arrived_at - waited(batch) < self._first - LATE_SECONDS < inf
         return is_older and not (self._knows_the_nodes or self._held)
 
-    def recall(self, batch: FeatureBatch, arrived_at: float) -> None:
+    def recall(self, batch: Batch, arrived_at: float) -> None:
         """Of a batch that another worker has diagnosed."""
         self._reach(self._note(batch, arrived_at))
 
-    def add(self, batch: FeatureBatch, size: int, arrived_at: float, cursor: bytes) -> list[Timed]:
+    def add(self, batch: Batch, size: int, arrived_at: float, cursor: bytes) -> list[Timed]:
         """`cursor` is the place just before the batch. Returns what can be diagnosed now."""
         due = self._note(batch, arrived_at)
         if not self._knows_the_nodes:
@@ -116,8 +107,7 @@ class ReorderBuffer:
         elif due < self._reached - LATE_SECONDS and batch.node not in self._awaited:
             self._on_late(due, batch, arrived_at)
             # Its peers' steps of that time have been judged. Its faults and exits are still news.
-            for rank in batch.ranks:
-                del rank.steps[:]
+            batch.states = states.without_steps(batch.states)
         heapq.heappush(
             self._held, _Held(due, number := next(self._numbers), batch, size, arrived_at)
         )
@@ -125,7 +115,7 @@ class ReorderBuffer:
         self._bytes += size
         return self.release(arrived_at)
 
-    def _note(self, batch: FeatureBatch, arrived_at: float) -> float:
+    def _note(self, batch: Batch, arrived_at: float) -> float:
         if (sender := self._senders.get(node := batch.node)) is None:
             sender = self._senders[node] = Sender()
         before, due = sender.due, sender.due_time(batch, arrived_at)
@@ -134,9 +124,9 @@ class ReorderBuffer:
             self._awaited.add(node)
             heapq.heappush(self._slowest, (sender.due, node))
         if due >= self.newest:
-            self._has_stopped = _tells_of_a_stall(batch) or (
-                self._has_stopped and not _has_steps(batch)
-            )
+            first = states.decode(batch.states)
+            is_stall = not batch.waited_ms and bool(first.stalled & 1)
+            self._has_stopped = is_stall or (self._has_stopped and not first.stepped & 1)
         self.newest = max(self.newest, due)
         return due
 

@@ -7,8 +7,8 @@ overloaded server. So the node's own clock is used, set by the batch that travel
 from dataclasses import dataclass
 from math import inf
 
-from gpusleuth_core.batches import SECOND_NS, FeatureBatch
-from gpusleuth_core.signals import scheduler
+from gpusleuth_core.batches import SECOND_NS, Batch
+from gpusleuth_core.columns import states
 
 _LONGEST_WAIT_SECONDS = 3600.0
 _DRIFT = 1e-4  # How fast two clocks may part, in seconds per second.
@@ -17,19 +17,19 @@ _DRIFT = 1e-4  # How fast two clocks may part, in seconds per second.
 _LONGEST_TRANSIT_SECONDS, _BURST_SECONDS = 20.0, 5.0
 
 
-def waited(batch: FeatureBatch) -> float:
+def waited(batch: Batch) -> float:
     return min(batch.waited_ms / 1000, _LONGEST_WAIT_SECONDS)
 
 
 @dataclass
 class Sender:
-    batch: FeatureBatch | None = None  # Its latest.
+    batch: Batch | None = None  # Its latest.
     due: float = -inf
     heard_at: float = 0.0
     _offset: float = inf
     _late_since: float = inf
 
-    def due_time(self, batch: FeatureBatch, arrived_at: float) -> float:
+    def due_time(self, batch: Batch, arrived_at: float) -> float:
         end = batch.end_ns / SECOND_NS
         offset = arrived_at - waited(batch) - end
         if self.batch is None or batch.agent_run != self.batch.agent_run:
@@ -45,7 +45,7 @@ class Sender:
         self.batch, self.due, self.heard_at = batch, max(end + self._offset, self.due), arrived_at
         return self.due
 
-    def corrected(self, batch: FeatureBatch | None, due: float) -> float:
+    def corrected(self, batch: Batch | None, due: float) -> float:
         """The time of an earlier batch, by what is known of the node's clock by now."""
         if batch is None or self.batch is None or batch.agent_run != self.batch.agent_run:
             return due
@@ -54,10 +54,5 @@ class Sender:
     @property
     def has_more_to_say(self) -> bool:
         """Not once its ranks have all ended."""
-        return any(
-            not any(
-                event.signal == scheduler.PROCESS_EXIT.name and event.subject == str(rank.pid)
-                for event in rank.measurements.events
-            )
-            for rank in (self.batch.ranks if self.batch else ())
-        )
+        marks = states.decode(self.batch.states if self.batch else b"")
+        return marks.exited != marks.everyone

@@ -10,6 +10,7 @@ from gpusleuth_core.findings import Phase, Symptom, seconds_of
 from gpusleuth_core.recordings import read_recording
 from lab.stops.cases import Case
 from lab.stops.rounds import Trial, trials_of
+from support.feeding import feed
 
 _OPERATOR_SECONDS = 2  # For the cluster's word on a pod to reach the controller.
 _FORGOTTEN_AFTER = 10
@@ -42,7 +43,7 @@ def _told(case, trial, arrivals, forgets_at=None):
         if case.deed == "disrupt" and at > trial.began + _OPERATOR_SECONDS:
             diagnoser.note_disruptions([Disruption(pod, trial.node, case.reason)])
         told += [
-            (at, each) for each in (diagnoser.feed(batch, at) if batch else diagnoser.tick(at))
+            (at, each) for each in (feed(diagnoser, batch, at) if batch else diagnoser.tick(at))
         ]
     return told
 

@@ -117,7 +117,7 @@ def _stages(period: Period) -> list[Group]:
 
 
 def _timings(period: Period, own: Floats, groups: list[Group]) -> Timings:
-    numbers = [trail.latest.rank for trail in period.trails]
+    numbers = [trail.number for trail in period.trails]
     lengths = np.full(own.shape[1], mean(period.lengths[period.is_plain]))
     passes = max(rows.backward_passes for rows in period.rows)
     return timings_of(numbers, groups, own, np.ones_like(own), lengths, passes)
@@ -185,8 +185,8 @@ def _waited_in(period: Period, pauses: float) -> float:
 
 def in_collectives(period: Period) -> float | None:
     """The share of the period in which the GPUs ran only collectives, outside checkpoints."""
-    use, activity = period.utilization, period.level("activity")
-    collectives = period.level("collectives") or period.level("wire")
+    use, activity = period.utilization, period.level("sm_activity")
+    collectives = period.level("collective_share") or period.level("wire")
     if use is None or activity is None or not collectives:
         return None
     if activity >= _WELL_USED * use:
@@ -210,9 +210,13 @@ def _exposed(period: Period, losses: Losses) -> Losses:
         return {}
     computing = (period.utilization or 0) - exposed
     # Communication holds up every GPU. What one of them is spared, the others wait for it.
-    least = float(period.levels("collectives").min()) if period.level("collectives") else exposed
+    least = (
+        float(period.levels("collective_share").min())
+        if period.level("collective_share")
+        else exposed
+    )
     share = min(exposed - waits_for_peers(period, losses), least, _OVERLAPPABLE * computing)
-    figures = {"exposed": exposed, "activity": period.level("activity") or 0}
+    figures = {"exposed": exposed, "activity": period.level("sm_activity") or 0}
     return {Kind.EXPOSED: Loss(share, figures)}
 
 

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from gpusleuth_controller.diagnosis.efficiency.rows import RankRows, StepRow, WindowRow
+from gpusleuth_controller.diagnosis.efficiency.rows import WINDOW_FIELDS, RankRows, StepRow
 from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.tables.timings import Floats, Integers
 from gpusleuth_core.batches import Step
@@ -27,8 +27,13 @@ _EXIT_LAG = 0.1
 _SHIFTS_TRIED = 3
 
 
-def _columns(rows: Sequence[tuple[float, ...]], names: tuple[str, ...]) -> dict[str, Floats]:
-    return dict(zip(names, np.array(rows, float).reshape(-1, len(names)).T, strict=True))
+def _columns(rows: Floats, names: tuple[str, ...]) -> dict[str, Floats]:
+    return dict(zip(names, rows.T, strict=True))
+
+
+def _steps_of(rows: RankRows, kind: int, until: float = np.inf) -> dict[str, Floats]:
+    every = _columns(rows.steps, StepRow._fields)
+    return _columns(rows.steps[(every["kind"] == kind) & (every["end"] <= until)], StepRow._fields)
 
 
 def mean(values: Floats) -> float:
@@ -38,6 +43,8 @@ def mean(values: Floats) -> float:
 
 
 def _gc_between(rows: RankRows, steps: Mapping[str, Floats]) -> Floats:
+    if not rows.gc:
+        return np.zeros(len(steps["end"]))
     times, paused = np.array([(0, 0), *rows.gc]).T
     total = np.concatenate([[0], np.cumsum(paused)])
     first, last = (total[np.searchsorted(times, steps[edge])] for edge in ("start", "end"))
@@ -95,16 +102,13 @@ class Period:
         """The lead comes first. `usual` is the job's median step, where that is known."""
         self.trails, self.rows, self.kind = list(rows), list(rows.values()), kind
         self.start, self.end, self.seconds = start, end, end - start
-        self.lead_steps = [step for step in self.rows[0].steps if step.end <= end]
-        self._lead = _columns(
-            [step for step in self.lead_steps if step.kind == kind], StepRow._fields
-        )
+        self.lead_steps = self.rows[0].steps_until(end)
+        self._lead = _steps_of(self.rows[0], kind, end)
         self.lengths = self._lead["busy"]
         is_enough = len(self.lengths) >= (8 if usual else 1)
         self.usual = float(np.median(self.lengths)) if is_enough else usual
         self._windows = [
-            _columns([each for each in own.windows if each.start < end], WindowRow._fields)
-            for own in self.rows
+            _columns(own.windows[own.windows[:, 0] < end], WINDOW_FIELDS) for own in self.rows
         ]
         aligned = np.array([self._aligned(own) for own in self.rows]).transpose(1, 0, 2)
         *phases, self.gc = aligned
@@ -116,17 +120,17 @@ class Period:
             self.gc = np.array([_gc_between(own, self._lead) for own in self.rows])
 
     def _data_by_time(self, rows: RankRows) -> Floats:
-        waits = [(step.start, step.data) for step in rows.steps if step.kind == self.kind]
-        if not waits:
+        steps = _steps_of(rows, self.kind)
+        if not len(starts := steps["start"]):
             return np.full(len(self.lengths), np.nan)
-        starts, lengths = np.array(waits).T
+        lengths = steps["data"]
         times = np.maximum.accumulate(np.column_stack([starts, starts + lengths]).ravel())
         totals = np.column_stack([lengths.cumsum() - lengths, lengths.cumsum()]).ravel()
         first, last = (np.interp(self._lead[edge], times, totals) for edge in ("start", "end"))
         return np.asarray(last - first)
 
     def _aligned(self, rows: RankRows) -> Floats:
-        steps = _columns([step for step in rows.steps if step.kind == self.kind], StepRow._fields)
+        steps = _steps_of(rows, self.kind)
         ends, wanted = steps["end"], self._lead["end"]
         if not (len(ends) and len(wanted)):
             return np.full((7, len(wanted)), np.nan)
@@ -163,7 +167,7 @@ class Period:
     @cached_property
     def is_on_gpus(self) -> bool:
         """Then its hosts' times say little, because they run ahead and spin."""
-        has_groups = any(trail.progress.groups for trail in self.trails)
+        has_groups = any(trail.latest.rest.groups for trail in self.trails[:1])
         return self.utilization is not None or has_groups or self.rate("blocked") > _IN_USE
 
     @cached_property

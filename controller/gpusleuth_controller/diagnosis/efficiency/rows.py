@@ -1,29 +1,32 @@
 """What is kept of a sampled rank's windows until their period is accounted for."""
 
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from math import isfinite, nan
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from gpusleuth_controller.diagnosis.groups.loads import Load
-from gpusleuth_controller.diagnosis.groups.rows import group_of
-from gpusleuth_controller.diagnosis.history.step_sums import busy_ns
-from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_core.batches import SECOND_NS, TICK_NS, Rank
-from gpusleuth_core.signals import host, loaders, python, scheduler
-from gpusleuth_core.validation import is_possible_step
+import numpy as np
 
-TICK = TICK_NS / SECOND_NS
+from gpusleuth_controller.diagnosis.groups.rows import group_of
+from gpusleuth_controller.diagnosis.history.frames import Frame, Part, unless_damaged
+from gpusleuth_controller.diagnosis.history.time_ranges import TICK
+from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.tables.timings import Floats
+from gpusleuth_core.batches import Step
+from gpusleuth_core.columns import steps
+from gpusleuth_core.columns.rows import COLUMN
+from gpusleuth_core.columns.steps import Account, StepTimes
+from gpusleuth_core.signals import host, loaders, python
+
 _WORKS_KEPT = 48
+_MOST_WINDOWS = 7200  # An hour without a step.
 _LEAST_GC = 0.005  # Seconds in a window.
-_LEVELS = (loaders.WORKERS.name, loaders.CPUS.name, host.CPU_LIMIT.name)
-_AMOUNTS = (python.GC_PAUSE_TIME.name, loaders.WORKER_CPU_TIME.name, loaders.WRITTEN.name)
-_WANTED = frozenset((*_LEVELS, *_AMOUNTS))
-_NO_LOAD = Load()
+_LEVELS = {"workers": loaders.WORKERS, "cpus": loaders.CPUS, "cpu_limit": host.CPU_LIMIT}
+WINDOW_FIELDS = ("start", "end", *Account._fields, *list(COLUMN)[COLUMN["blocked"] :])
 
 
 class StepRow(NamedTuple):
-    kind: int
+    kind: float
     start: float
     end: float
     busy: float
@@ -34,117 +37,95 @@ class StepRow(NamedTuple):
     wait: float
 
 
-class WindowRow(NamedTuple):
-    """What was not measured is NaN."""
+class _Table(NamedTuple):
+    """Of all ranks of some of a node's batches. A rank is known by its column in the history."""
 
-    start: float
-    end: float
-    blocked: float  # These three are seconds.
-    run_delay: float
-    worker_cpu: float
-    stored: float  # These two are bytes.
-    written: float
-    exits: float  # Of helpers.
-    steps: float  # That ended in it.
-    utilization: float  # These are shares of the window.
-    activity: float
-    collectives: float
-    wire: float
+    windows: Floats  # [window, WINDOW_FIELDS]
+    window_ranks: Floats
+    steps: Floats  # [step, StepRow._fields and then work and backward passes]
+    step_ranks: Floats
 
 
-def _or_nan(value: float | None) -> float:
-    return nan if value is None else value
+def _columns(part: Part) -> tuple["array[float]", "array[float]"]:
+    ranks = len(part.columns)
+    nothing = array("f", bytes(4 * ranks * len(Account._fields))), array("f")
+    return unless_damaged("steps", partial(steps.columns, part.packed[0], ranks), nothing)
 
 
-@dataclass
-class RankRows:
-    steps: list[StepRow] = field(default_factory=list)
-    windows: list[WindowRow] = field(default_factory=list)
-    gc: list[tuple[float, float]] = field(default_factory=list)  # Each tick's end and seconds.
-    works: list[int] = field(default_factory=list)  # The latest, whatever their period.
-    levels: dict[str, float] = field(default_factory=dict)
-    backward_passes: int = 0
-    _highest: dict[str, float] = field(default_factory=dict)
-
-    def add(self, trail: Trail) -> None:
-        """Its latest window."""
-        frame, rank = trail.frames[-1], trail.latest
-        amounts = self._read(rank)
-        if frame.sums:
-            self._add_steps(rank, frame.offset, frame.window.end_ns)
-        run_delay, has_gc = 0.0, amounts.get((python.GC_PAUSE_TIME.name, ""), 0) > _LEAST_GC
-        for series in rank.measurements.series[:]:
-            if (name := series.signal) == scheduler.RUN_DELAY.name:
-                run_delay += sum(series.values[:]) * TICK
-            elif has_gc and name == python.GC_PAUSED.name:
-                start, shares = frame.time(series.start_ns), enumerate(series.values[:], 1)
-                self.gc += [(start + i * TICK, min(x, 1) * TICK) for i, x in shares if x > 0]
-        events = rank.measurements.events if frame.window.has_events else ()
-        load = frame.load or _NO_LOAD
-        self.windows.append(
-            WindowRow(
-                frame.start,
-                frame.end,
-                frame.blocked,
-                run_delay if isfinite(run_delay) else 0.0,
-                amounts.get((loaders.WORKER_CPU_TIME.name, ""), 0),
-                amounts.get((loaders.WRITTEN.name, loaders.TO_STORAGE), 0),
-                amounts.get((loaders.WRITTEN.name, loaders.TO_ANYTHING), 0),
-                sum(event.signal == scheduler.PROCESS_EXIT.name for event in events),
-                sum(sums.count for sums in frame.sums),
-                _or_nan(load.utilization),
-                _or_nan(load.sm_activity),
-                _or_nan(load.collective_share),
-                _or_nan(trail.node_loads.wire_share),
-            )
+@lru_cache(maxsize=1)  # The sampled ranks of a node follow each other.
+def _table(parts: tuple[Part, ...]) -> _Table:
+    pairs = list(map(_columns, parts))
+    accounts, times = (
+        np.concatenate(
+            [np.frombuffer(each, np.float32).reshape(len(fields), -1) for each in own], 1
         )
+        for own, fields in zip(
+            zip(*pairs, strict=True), (Account._fields, StepTimes._fields), strict=True
+        )
+    )
+    rows = np.frombuffer(b"".join([part.rows for part in parts]), "<f2").reshape(-1, len(COLUMN))
+    ranks = np.concatenate([part.columns for part in parts]).astype(float)
+    spans = np.repeat([(p.start, p.end) for p in parts], [len(p.columns) for p in parts], axis=0)
+    windows = np.column_stack([spans, accounts.T, rows[:, COLUMN["blocked"] :]])
+    counts, step = accounts[0].astype(int), StepTimes._make(times.astype(float))
+    ends = np.repeat(spans[:, 1], counts) - step.before_end
+    served = step.data + step.forward + step.communication_wait + step.handling
+    busy = np.where(step.kind == Step.INFERENCE, served, step.duration)
+    table = np.column_stack([step.kind, ends - step.duration, ends, busy, *step[3:8], *step[-2:]])
+    return _Table(windows, ranks, table, np.repeat(ranks, counts))
 
-    def _read(self, rank: Rank) -> dict[tuple[str, str], float]:
-        amounts = {}
-        for reading in rank.measurements.readings[:]:
-            if (name := reading.signal) in _WANTED and 0 <= (value := reading.value) < 1e18:
-                if name in _LEVELS:  # A period's highest: between epochs, there are no workers.
-                    self._highest[name] = max(self._highest.get(name, 0), value)
-                    self.levels[name] = self._highest[name]
-                else:
-                    amounts[name, reading.subject] = value
-        return amounts
 
-    def _add_steps(self, rank: Rank, offset: float, end_ns: int) -> None:
-        for step in rank.steps[:]:
-            if not is_possible_step(step, end_ns):
-                continue
-            start = step.start_ns / SECOND_NS + offset
-            self.steps.append(
-                StepRow(
-                    step.kind,
-                    start,
-                    start + step.duration_ns / SECOND_NS,
-                    busy_ns(step) / SECOND_NS,
-                    step.data_ns / SECOND_NS,
-                    step.forward_ns / SECOND_NS,
-                    step.backward_ns / SECOND_NS,
-                    step.optimizer_ns / SECOND_NS,
-                    step.communication_wait_ns / SECOND_NS,
-                )
-            )
-            if step.backward_ns:
-                self.backward_passes = step.backward_passes or 1
-            if step.work and (step.backward_ns or not self.backward_passes):
-                self.works.append(step.work)
+class RankRows:
+    def __init__(self) -> None:
+        self.unread: list[Part] = []
+        self.steps: Floats = np.empty((0, len(StepRow._fields)))
+        self.windows: Floats = np.empty((0, len(WINDOW_FIELDS)))
+        self.gc: list[tuple[float, float]] = []  # Each tick's end and seconds.
+        self.works: list[int] = []  # The latest, whatever their period.
+        self.levels: dict[str, float] = {}
+        self.backward_passes = 0
+
+    def read(self, trail: Trail) -> None:
+        parts, self.unread = tuple(self.unread), []
+        if not parts:
+            return
+        table, column = _table(parts), trail.home.columns[trail.position]
+        windows, own = table.windows[table.window_ranks == column], table.step_ranks == column
+        self.windows = np.concatenate([self.windows[-_MOST_WINDOWS:], windows])
+        self._add_steps(table.steps[own])
+        for field, signal in _LEVELS.items():  # The highest: between epochs, there are no workers.
+            if (highest := np.fmax.reduce(self.windows[:, WINDOW_FIELDS.index(field)])) >= 0:
+                self.levels[signal.name] = float(highest)
+        for number in np.flatnonzero(windows[:, WINDOW_FIELDS.index("gc")] > _LEAST_GC):
+            self._add_gc(Frame.of(parts[number], parts[number].roster.positions[trail.pid]))
+
+    def _add_steps(self, table: Floats) -> None:
+        self.steps = np.concatenate([self.steps, table[:, :-2]])
+        works, passes = table[:, -2:].T
+        if (trains := table[:, StepRow._fields.index("backward")] > 0).any():
+            self.backward_passes = int(passes[trains][-1]) or 1
+        self.works += map(int, works[(works > 0) & (trains | (not self.backward_passes))].tolist())
+
+    def _add_gc(self, frame: Frame) -> None:
+        for run in frame.signals.runs(python.GC_PAUSED.name):
+            start, shares = frame.start + run.first_tick * TICK, enumerate(run.values(0), 1)
+            self.gc += [(start + i * TICK, min(x, 1) * TICK) for i, x in shares if x > 0]
+        del self.gc[: -50 * _MOST_WINDOWS]
+
+    def steps_until(self, end: float) -> list[StepRow]:
+        return [step for row in self.steps.tolist() if (step := StepRow._make(row)).end <= end]
 
     def forget(self, until: float) -> None:
         """A step that is under way may yet claim collections from long ago."""
-        self.steps = [step for step in self.steps if step.end > until]
-        self.windows = [window for window in self.windows if window.end > until]
+        self.steps = self.steps[self.steps[:, StepRow._fields.index("end")] > until]
+        self.windows = self.windows[self.windows[:, WINDOW_FIELDS.index("end")] > until]
         self.gc = [tick for tick in self.gc if tick[0] > until - 60]
         del self.works[:-_WORKS_KEPT]
-        self._highest = {}
 
 
 def stage_of(trail: Trail) -> object:
     """Ranks for which this is equal do the same work: they share a group that only reduces."""
-    world = trail.latest.world_size
+    world = trail.member.world_size
     groups = [group_of(each) for each in trail.progress.groups if not each.has_peer_to_peer]
     parts: Sequence[tuple[int, tuple[str, int]]] = [
         (len(group.members), group.key) for group in groups if 1 < len(group.members) < world

@@ -1,25 +1,23 @@
 """Chooses the ranks that stand for a job, and cuts their rows into periods."""
 
-from collections.abc import Iterable
 from itertools import pairwise
 
 from gpusleuth_controller.diagnosis.efficiency.periods import Period
 from gpusleuth_controller.diagnosis.efficiency.rows import RankRows, StepRow
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.trails import Node, Trail
 from gpusleuth_core.batches import Step
 
 _MOST_RANKS = 32
 _FEWEST_STEPS = 3
 _LATE_SECONDS = 1.0  # Other nodes' batches may be this far behind.
-_SILENCE = 10.0
+_SILENCE, _RETRY_SECONDS = 10.0, 0.45
+_END = StepRow._fields.index("end")
 _LONGEST_REST, _LONGEST_EVALUATION_GAP = 6.0, 1800.0
-_MOST_WINDOWS = 7200  # An hour without a step.
 
 
 def _is_sampled(trail: Trail) -> bool:
     """An odd stride meets every place in a node and in a tensor-parallel group."""
-    rank = trail.latest
-    return not rank.rank % (-(-rank.world_size // _MOST_RANKS) | 1)
+    return not trail.number % (-(-trail.member.world_size // _MOST_RANKS) | 1)
 
 
 def _is_break(earlier: StepRow, later: StepRow) -> bool:
@@ -29,7 +27,7 @@ def _is_break(earlier: StepRow, later: StepRow) -> bool:
 
 
 def _precedence(trail: Trail) -> tuple[bool, int, str, int]:
-    return not trail.communicates, trail.latest.rank, trail.node, trail.pid
+    return not trail.communicates, trail.number, trail.node, trail.pid
 
 
 class SampledRanks:
@@ -38,17 +36,19 @@ class SampledRanks:
     def __init__(self) -> None:
         self._rows: dict[Trail, RankRows] = {}
         self._start = 0.0  # Of the period under way.
+        self._tried_at = 0.0
         self._last: StepRow | None = None
         self.is_new = True
 
-    def add(self, trails: Iterable[Trail]) -> None:
-        for trail in trails:
+    def add(self, node: Node) -> None:
+        if node.sampled is None:
+            node.sampled = list(filter(_is_sampled, node.trails))
+        for trail in node.sampled:
             rows = self._rows.get(trail)
-            if rows is None and trail.has_stepped and _is_sampled(trail):
+            if rows is None and trail.has_stepped:
                 rows = self._make_room(trail)
             if rows is not None:
-                rows.add(trail)
-                del rows.windows[:-_MOST_WINDOWS], rows.gc[: -50 * _MOST_WINDOWS]
+                rows.unread.append(node.latest)
 
     def _make_room(self, trail: Trail) -> RankRows | None:
         if len(self._rows) >= _MOST_RANKS:
@@ -62,16 +62,21 @@ class SampledRanks:
         """The next one, once it is that long. With no `seconds`, all that there is."""
         if seconds and 0 <= at - self._start < seconds + _LATE_SECONDS:
             return None
-        until = at - _LATE_SECONDS * bool(seconds)
-        stepping = [
-            t for t, rows in self._rows.items() if rows.steps and rows.steps[0].end <= until
-        ]
+        if seconds and abs(at - self._tried_at) < _RETRY_SECONDS:
+            return None
+        until, self._tried_at = (
+            at - _LATE_SECONDS * bool(seconds),
+            at if seconds else self._tried_at,
+        )
+        for trail, rows in self._rows.items():
+            rows.read(trail)
+        stepping = [t for t, rows in self._rows.items() if (rows.steps[:1, _END] <= until).any()]
         if not stepping:
             return None
         # A rank that has gone must not lead, or the job's time would stop with its steps.
         latest = max(trail.heard_at for trail in stepping)
         stepping.sort(key=lambda trail: (latest - trail.heard_at > 2, _precedence(trail)))
-        steps = [step for step in self._rows[stepping[0]].steps if step.end <= until]
+        steps = self._rows[stepping[0]].steps_until(until)
         breaks = [n for n, pair in enumerate(pairwise(steps), 1) if _is_break(*pair)]
         steps = steps[: min(breaks, default=None)]
         is_continued = self._last and not _is_break(self._last, steps[0])
@@ -79,7 +84,7 @@ class SampledRanks:
         start = start if start < end else steps[0].start
         if seconds and not breaks and (end - start < seconds or len(steps) < _FEWEST_STEPS):
             return None
-        kinds = [step.kind for step in steps if step.kind != Step.INFERENCE]
+        kinds = [int(step.kind) for step in steps if step.kind != Step.INFERENCE]
         ranks = [t for t in stepping if t.communicates and stepping[0].communicates] or stepping[:1]
         kind = max(set(kinds), key=kinds.count) if kinds else kind or Step.INFERENCE
         return Period({trail: self._rows[trail] for trail in ranks}, kind, start, end, usual)
@@ -89,5 +94,5 @@ class SampledRanks:
         self._start = end = period.end
         for trail, rows in list(self._rows.items()):
             rows.forget(end)
-            if not rows.windows and end - trail.frames[-1].end > _SILENCE:
+            if not rows.windows.size and end - trail.heard_until > _SILENCE:
                 del self._rows[trail]

@@ -20,7 +20,7 @@ from gpusleuth_controller.diagnosis.hangs.stuck_gpu import odd_gpu
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
 from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.slowdown.links import had_traffic
-from gpusleuth_controller.diagnosis.slowdown.screening import spread
+from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import network, rdma
 
@@ -50,13 +50,13 @@ def _downed_link(trail: Trail, since: float) -> str | None:
 
 def _retransmits(trail: Trail, since: float) -> bool:
     def has_counted(name: str) -> bool:
-        return any(clues.has_counted([name], since) for clues in (trail.clues, trail.node_clues))
+        return trail.progress.resent_at.get(name, 0) > since
 
     if has_counted(network.RETRANSMITS.name):
         return True
     if not has_counted(rdma.ACK_TIMEOUTS.name):
         return False
-    stopped = TimeRange(trail, since, trail.frames[-1].end, kind=0)
+    stopped = TimeRange(trail, since, trail.heard_until, kind=0)
     return any(
         stopped.mean(rdma.ACK_TIMEOUTS, port)
         and had_traffic(trail, _before(trail, since), rdma.ACK_TIMEOUTS, port)

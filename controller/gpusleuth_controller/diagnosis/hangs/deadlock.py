@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason, names, whereabouts
 from gpusleuth_controller.diagnosis.hangs.stall import has_excuse
-from gpusleuth_controller.diagnosis.history.progress import POINT_TO_POINT, Call
+from gpusleuth_controller.diagnosis.history.progress import Call
 from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_controller.diagnosis.slowdown.screening import spread
+from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
+from gpusleuth_core.columns.summariser import POINT_TO_POINT
 from gpusleuth_core.findings import Cause
 
 _MOST_EXAMINED = 128  # Ranks, once the hang has its finding.

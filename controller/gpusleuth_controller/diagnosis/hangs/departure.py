@@ -112,7 +112,7 @@ def _killed_for_memory(ends: Sequence[tuple[Exit, Trail]]) -> list[Trail]:
 
 
 def _pod(trail: Trail) -> tuple[str, str]:
-    return trail.node, trail.latest.pod
+    return trail.node, trail.member.pod
 
 
 def _was_told_alone(ranks: Sequence[Trail], first: Exit, culprit: Trail) -> bool:

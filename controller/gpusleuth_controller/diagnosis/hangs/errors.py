@@ -68,11 +68,11 @@ def ras_remarks(ranks: Iterable[Trail]) -> list[str]:
 
 def named_by_ras(ranks: Sequence[Trail], problem: str) -> list[Trail]:
     """Only a communicator of the whole job numbers its members as the job does."""
-    world = str(max((trail.latest.world_size for trail in ranks), default=0))
+    world = str(max((trail.member.world_size for trail in ranks), default=0))
     numbers = {
         number
         for each in _problems(ranks)
         if (each.get("problem"), each.get("size")) == (problem, world)
         for number in each.get("ranks", "").split(",")
     }
-    return [t for t in ranks if t.latest.HasField("rank") and str(t.latest.rank) in numbers]
+    return [t for t in ranks if t.member.rank is not None and str(t.number) in numbers]

@@ -8,9 +8,9 @@ from gpusleuth_controller.diagnosis.hangs.reasons import waits_for_device
 from gpusleuth_controller.diagnosis.hangs.stall import has_nothing_to_do
 from gpusleuth_controller.diagnosis.hangs.watch import ENDED, UNWATCHED, HangWatch
 from gpusleuth_controller.diagnosis.history.membership import cohort_key
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.trails import Node, Trail
 from gpusleuth_controller.diagnosis.slowdown.cohorts import Cohort
-from gpusleuth_core.batches import FeatureBatch, JobId
+from gpusleuth_core.batches import JobId
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import Finding
 from gpusleuth_core.signals import python
@@ -34,7 +34,7 @@ def _is_server(trail: Trail) -> bool:
 
 def _stalled_since(trail: Trail) -> float:
     """A server's silence counts only while it has something to do."""
-    stall, end = trail.progress.stall, trail.frames[-1].end
+    stall, end = trail.progress.stall, trail.heard_until
     if stall and stall.held_seconds and not stall.requests:
         return max(trail.progress.reported_at - stall.held_seconds, trail.progress.moved_at)
     if stall is None or not _is_server(trail) or waits_for_device(trail):
@@ -51,14 +51,12 @@ class LoneWatches(msgspec.Struct):
     def findings(self) -> list[Finding]:
         return [each.watch.finding for each in self.by_rank.values() if each.watch.finding]
 
-    def follow(
-        self, job: JobId, batch: FeatureBatch, trails: Sequence[Trail], now: float
-    ) -> list[Finding]:
+    def follow(self, job: JobId, node: Node, now: float) -> list[Finding]:
         changed = []
         for each in self.by_rank.values():
-            if each.watch.has_ranks_in(batch):  # A new agent has yet to see it work.
+            if each.watch.has_ranks_in(node):  # A new agent has yet to see it work.
                 each.heard_at = now
-        for trail in trails:
+        for trail in node.trails:
             progress = trail.progress
             if not (self.by_rank or progress.stall or progress.exit) or trail.has_peers:
                 continue
@@ -67,9 +65,9 @@ class LoneWatches(msgspec.Struct):
                     continue
                 lone = self.by_rank[key] = _Lone(HangWatch(job, key=key), now)
             lone.heard_at, lone.has_ended = now, progress.exit is not None
-            has_moved = progress.moved_at == trail.frames[-1].end and not progress.exit
+            has_moved = progress.moved_at == trail.heard_until and not progress.exit
             if has_moved or not lone.watch.finding:
-                at = _stalled_since(trail) or trail.frames[-1].end
+                at = _stalled_since(trail) or trail.heard_until
                 changed += lone.watch.saw_movement(at, now, is_step=has_moved, now=now)
             if has_moved and not lone.watch.finding:
                 del self.by_rank[key]

@@ -28,10 +28,10 @@ def _has_finished(trail: Trail) -> bool:
 def disrupted(gone: Sequence[Trail], disruptions: Sequence[Disruption]) -> Reason | None:
     """`gone` have ended or are no longer heard."""
     reasons = {(each.pod, each.node): each.reason for each in disruptions}
-    hit = [t for t in gone if (t.latest.pod, t.node) in reasons and not _has_finished(t)]
+    hit = [t for t in gone if (t.member.pod, t.node) in reasons and not _has_finished(t)]
     if not hit:
         return None
-    pod, node = hit[0].latest.pod, hit[0].node
+    pod, node = hit[0].member.pod, hit[0].node
     if (taken := _TAKEN.get(reasons[pod, node])) is None:
         silent = [trail for trail in hit if not trail.progress.exit]
         return _lost(silent, 98, "Kubernetes says that {} is not ready".format) if silent else None
@@ -55,7 +55,7 @@ def _lost(silent: Sequence[Trail], confidence: int, sign: Callable[[str], str]) 
 
 def vanished(silent: Sequence[Trail], since: float, leeway: float) -> Reason | None:
     """For a job whose other ranks all wait or have failed. It stopped at `since`."""
-    sudden = [t for t in silent if not t.is_unwatched and abs(t.frames[-1].end - since) <= leeway]
+    sudden = [t for t in silent if not t.home.is_unwatched and abs(t.heard_until - since) <= leeway]
     return _lost(sudden, 85, "{} fell silent as the job stopped".format) if sudden else None
 
 

@@ -33,8 +33,8 @@ def are_joining(ranks: Sequence[Trail]) -> bool:
 
 def missing(ranks: Sequence[Trail], silence: float) -> Reason | None:
     late = [trail for trail in ranks if not _is_joining(trail)]
-    world = max(trail.latest.world_size for trail in ranks)
-    unseen = sorted(set(range(world)).difference(trail.latest.rank for trail in ranks))
+    world = max(trail.member.world_size for trail in ranks)
+    unseen = sorted(set(range(world)).difference(trail.number for trail in ranks))
     if not (late or unseen) or (late and not unseen and is_excused(late, silence)):
         return None
     waiting = f"{len(ranks) - len(late)} of {world} ranks wait to join"

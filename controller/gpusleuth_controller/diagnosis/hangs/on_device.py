@@ -29,7 +29,7 @@ from gpusleuth_controller.diagnosis.hangs.reasons import (
 from gpusleuth_controller.diagnosis.hangs.stall import LONGEST_EXCUSE, is_excused, stalled
 from gpusleuth_controller.diagnosis.hangs.stuck_gpu import load_of, odd_gpu, stuck_gpus
 from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_controller.diagnosis.slowdown.screening import spread
+from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.findings import Cause
 
 _MOST_EXAMINED = 128  # Ranks, for links and bytes that flow.
@@ -59,7 +59,7 @@ def _mismatch(sides: Sequence[tuple[Sequence[Trail], str]], culprits: Sequence[T
 class _Job:
     def __init__(self, ranks: Sequence[Trail], since: float, *, is_patient: bool) -> None:
         self._since, self._is_patient = since, is_patient
-        self._ranks = {trail.latest.rank: trail for trail in ranks}
+        self._ranks = {trail.number: trail for trail in ranks}
         self.standstill = find_standstill(
             {rank: rows_of(trail.progress.groups) for rank, trail in self._ranks.items()}
         )
@@ -72,7 +72,7 @@ class _Job:
         hosts = [t for t in self._trails(absent) if not t.progress.waits_on_host]
         if not hosts:
             return None
-        awaited = str(absent[hosts[0].latest.rank])
+        awaited = str(absent[hosts[0].number])
         if away := [trail for trail in hosts if not waits_for_device(trail)]:
             has_time = self._is_patient and is_excused(away, 0, is_awaited=True)
             return None if has_time else stalled(away, awaited)
@@ -195,13 +195,13 @@ class _Job:
         return [Reason(Cause.GPU_STUCK, members, 55, clause, chain, action)]
 
     def _without_unrecorded_waits(self, reasons: list[Reason]) -> list[Reason]:
-        stuck = {t.latest.rank for r in reasons if r.cause is Cause.GPU_STUCK for t in r.culprits}
+        stuck = {t.number for r in reasons if r.cause is Cause.GPU_STUCK for t in r.culprits}
         if not (groups := list(self._groups_behind(stuck)) if stuck else []):
             return reasons
         settled = {rank for group in groups for rank in group.members}
         kept = []
         for reason in reasons:
-            rest = [trail for trail in reason.culprits if trail.latest.rank not in settled]
+            rest = [trail for trail in reason.culprits if trail.number not in settled]
             if reason.cause is not Cause.GPU_STUCK or len(rest) == len(reason.culprits):
                 kept.append(reason)
             elif rest and reason.about:
@@ -244,8 +244,8 @@ def has_groups(ranks: Sequence[Trail]) -> bool:
     def is_known(trail: Trail) -> bool:
         progress = trail.progress
         is_final = progress.exit or progress.has_aborted
-        is_fresh = is_final or trail.frames[-1].end - progress.read_at < _STALE
-        return bool(progress.groups and is_fresh and trail.latest.HasField("rank"))
+        is_fresh = is_final or trail.heard_until - progress.read_at < _STALE
+        return bool(progress.groups and is_fresh and trail.member.rank is not None)
 
     return all(map(is_known, ranks)) and any(
         group.enqueued > group.completed for trail in ranks for group in trail.progress.groups

@@ -34,7 +34,7 @@ class Reason(NamedTuple):
 
 
 def lately(trail: Trail, seconds: float = _LATELY) -> TimeRange:
-    end = trail.frames[-1].end
+    end = trail.heard_until
     return TimeRange(trail, end - seconds, end, kind=0)
 
 

@@ -18,8 +18,8 @@ from gpusleuth_controller.diagnosis.hangs.culprits import (
 from gpusleuth_controller.diagnosis.hangs.lost_node import disrupted
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason
 from gpusleuth_controller.diagnosis.hangs.rules import STALE, Stop, reason_for
-from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of
-from gpusleuth_core.batches import FeatureBatch, JobId
+from gpusleuth_controller.diagnosis.history.trails import Node, Trail, gpus_of
+from gpusleuth_core.batches import JobId
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import (
     RECOVERY,
@@ -107,10 +107,11 @@ class HangWatch(msgspec.Struct):
     def findings(self) -> list[Finding]:
         return [self.finding, *self.further.values()] if self.finding else []
 
-    def has_ranks_in(self, batch: FeatureBatch) -> bool:
-        if not (pids := self.pids.get(batch.node)):
-            return False
-        return not pids.isdisjoint([*batch.idle_pids, *(rank.pid for rank in batch.ranks)])
+    def has_ranks_in(self, node: Node) -> bool:
+        return node.name in self.pids and not self.pids[node.name].isdisjoint(node.roster.pids)
+
+    def may_have_stopped(self, heard_until: float) -> bool:
+        return bool(self.finding) or heard_until - self.moved_at >= _SHORTEST_SILENCE
 
     def saw_movement(
         self,
@@ -159,7 +160,7 @@ class HangWatch(msgspec.Struct):
 
     def standstill(self, ranks: Sequence[Trail], period: float | None) -> float:
         """For how long the job has been seen to stand, or 0 if that could be an ordinary pause."""
-        silence = max((trail.frames[-1].end for trail in ranks), default=0) - self.moved_at
+        silence = max((trail.heard_until for trail in ranks), default=0) - self.moved_at
         return silence if silence >= _shortest_hang(period, ranks) else 0.0
 
     def look(
@@ -174,7 +175,7 @@ class HangWatch(msgspec.Struct):
         """`ranks` need each other. Among them are those that have lately ended or fallen silent."""
         if not (ranks and self.moved_at):
             return []
-        latest = max(trail.frames[-1].end for trail in ranks)
+        latest = max(trail.heard_until for trail in ranks)
         silence = latest - self.moved_at
         if len(self.places) < _PLACES_KEPT:
             self.places.update(_place(trail) for trail in ranks if trail.progress.stack)
@@ -182,7 +183,7 @@ class HangWatch(msgspec.Struct):
         if silence < _SHORTEST_SILENCE and not has_exit:
             return []
         shortest = _shortest_hang(period, ranks)
-        is_new = latest - min(trail.frames[0].start for trail in ranks) < _SHORTEST_WATCH
+        is_new = all(latest - trail.frames[0].start < _SHORTEST_WATCH for trail in ranks)
         is_starting = shortest == _SILENCE_IN_A_START_UP and not (self.finding or has_exit)
         if (silence < shortest - is_starting * _PAUSE_IN_A_START_UP or is_new) and not has_exit:
             return []
@@ -215,7 +216,7 @@ class HangWatch(msgspec.Struct):
         """For a job of which nothing is heard. Only the cluster can say that it is not at work."""
         living = [trail for trail in ranks if not trail.progress.exit]
         if any(now - trail.heard_at < _SHORTEST_SILENCE for trail in ranks):
-            return self.close(now) if any(t.frames[-1].sums for t in living) else []
+            return self.close(now) if any(t.latest.kind for t in living) else []
         if not disruptions:
             return self.close(now, UNWATCHED)
         if self.finding or not (reason := disrupted(living, disruptions)):

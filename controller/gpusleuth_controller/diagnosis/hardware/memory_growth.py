@@ -8,15 +8,16 @@ Acquits: growth in a rank's first minute of steps, growth that slows down or com
 and a level from which it has come down by itself before.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from math import inf
 from typing import NamedTuple
 
 import msgspec
 
 from gpusleuth_controller.diagnosis.hangs.watch import ENDED, UNWATCHED
-from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_core.batches import FeatureBatch, JobId
+from gpusleuth_controller.diagnosis.history.trails import Node
+from gpusleuth_core.batches import JobId, MemoryUse
 from gpusleuth_core.findings import (
     RECOVERY,
     Cause,
@@ -44,11 +45,8 @@ _HORIZON = 2.0
 _FAR_SOONER = 4  # Times, for another leak to take over a warning.
 _GROWING_PACE, _LEVEL_PACE = 0.6, 0.2
 _START_UP_SECONDS = 60.0
-_LOOK_SECONDS = 2.0
 _SILENCE_SECONDS = 3.5 * gpu.REFRESH_SECONDS
 _MIB = 1 << 20
-_OF_GPU = frozenset((gpu.MEMORY_USED.name, gpu.MEMORY_TOTAL.name))
-_OF_CONTAINER = frozenset((host.MEMORY_HELD.name, host.MEMORY_LIMIT.name))
 _ACTIONS = {
     Cause.MEMORY_PRESSURE: "Save a checkpoint. Look for a list or a cache that grows with every "
     "step, in the ranks and their loader workers. A higher limit only buys time.",
@@ -92,7 +90,11 @@ class _Gauge(msgspec.Struct, array_like=True):
 
     def trends(self) -> Iterator[_Trend]:
         for scale, (*floors, _) in enumerate(self.floors):
-            if len(floors) < _FLOORS or (rise := floors[-1] - floors[0]) <= 0:
+            if len(floors) < _FLOORS or floors[-1] <= min(floors):
+                continue
+            # An interval's only reading may be a passing peak.
+            floors = [floors[0], *map(min, pairwise(floors[1:])), floors[-1]]
+            if (rise := floors[-1] - floors[0]) <= 0:
                 continue
             steps, half = [b - a for a, b in pairwise(floors)], (_FLOORS - 1) // 2
             is_even = (
@@ -105,7 +107,7 @@ class _Gauge(msgspec.Struct, array_like=True):
 
     def pace(self, trend: _Trend) -> float:
         """Its latest growth, as a share of the trend's. One high floor does not change it."""
-        floors, count = self.floors[trend.scale], _FLOORS // 3
+        floors, count = self.floors[trend.scale], _FLOORS // 4
         rise = min(floors[-count:]) - min(floors[-2 * count : -count])
         return rise * _MIB / (trend.rate * _INTERVALS[trend.scale] * count)
 
@@ -127,57 +129,33 @@ def _size(size: float) -> str:
     return f"{size / _MIB:.0f} MiB" if size < 1024 * _MIB else f"{size / _MIB / 1024:.1f} GiB"
 
 
-def _of_containers(trails: Sequence[Trail]) -> Iterator[_Reading]:
-    sharing: dict[tuple[str, float, float], list[Trail]] = {}
-    for trail in trails:
-        readings = trail.latest.measurements.readings
-        values = {r.signal: r.value for r in readings if r.signal in _OF_CONTAINER}
-        if len(values) == len(_OF_CONTAINER):
-            amounts = values[host.MEMORY_HELD.name], values[host.MEMORY_LIMIT.name]
-            sharing.setdefault((trail.latest.pod, *amounts), []).append(trail)
-    for (pod, used, limit), (first, *others) in sharing.items():
-        place = Culprit(pod=pod or None, node=first.node) if others else first.culprit
-        yield _Reading(Cause.MEMORY_PRESSURE, place, used, limit, str(first.pid))
+def _reading(use: MemoryUse, node: Node) -> _Reading:
+    if use.gpu:
+        place = Culprit(node=node.name, gpu=use.gpu)
+        return _Reading(Cause.GPU_MEMORY, place, use.used, use.limit, use.gpu)
+    place = next((t.culprit for t in node.trails if t.pid == use.pid), Culprit(node=node.name))
+    place = Culprit(pod=place.pod, node=node.name) if use.is_shared else place
+    return _Reading(Cause.MEMORY_PRESSURE, place, use.used, use.limit, str(use.pid))
 
 
 class MemoryWatch(msgspec.Struct):
     gauges: dict[str, _Gauge] = {}
     # One for each cause: where all ranks leak alike, the first to get near stands for them.
     warnings: dict[Cause, _Warning] = {}
-    look_at: dict[str, float] = {}  # By node, when its containers are next read.
-    gpu_sizes: dict[str, float] = {}
+    look_at: dict[str, float] = {}  # By node, when its ranks' start-up is over.
 
     @property
     def findings(self) -> list[Finding]:
         return [warning.finding for warning in self.warnings.values()]
 
-    def look(
-        self, job: JobId, batch: FeatureBatch, trails: list[Trail], now: float
-    ) -> list[Finding]:
-        if ended := [trail for trail in trails if trail.progress.exit]:
-            return self._end(ended, now)
-        if batch.node not in self.look_at and not any(trail.has_stepped for trail in trails):
+    def look(self, job: JobId, node: Node, uses: Iterable[MemoryUse], now: float) -> list[Finding]:
+        if node.latest.states.exited:
+            return self._end(node.name, now)
+        if node.has_stepped:
+            self.look_at.setdefault(node.name, now + _START_UP_SECONDS)
+        if now < self.look_at.get(node.name, inf):
             return []
-        if (
-            now
-            < (look_at := self.look_at.setdefault(batch.node, now + _START_UP_SECONDS))
-            - _LOOK_SECONDS
-        ):
-            return []
-        readings = list(self._of_gpus(batch))
-        if now >= look_at:
-            self.look_at[batch.node] = now + _LOOK_SECONDS
-            readings += _of_containers(trails)
-        return [finding for each in readings if (finding := self._follow(job, each, now))]
-
-    def _of_gpus(self, batch: FeatureBatch) -> Iterator[_Reading]:
-        """Each figure is sent only when it has moved or is due, so no batch may be skipped."""
-        for reading in [each for each in batch.shared.readings[:] if each.signal in _OF_GPU]:
-            if reading.signal == gpu.MEMORY_TOTAL.name:
-                self.gpu_sizes[reading.subject] = reading.value
-            elif size := self.gpu_sizes.get(reading.subject):
-                place = Culprit(node=batch.node, gpu=reading.subject)
-                yield _Reading(Cause.GPU_MEMORY, place, reading.value, size, reading.subject)
+        return [found for use in uses if (found := self._follow(job, _reading(use, node), now))]
 
     def _follow(self, job: JobId, reading: _Reading, now: float) -> Finding | None:
         cause, place, used, limit, name = reading
@@ -214,9 +192,8 @@ class MemoryWatch(msgspec.Struct):
     def _resolve(self, cause: Cause, now: float, ending: Ending) -> Finding:
         return self.warnings.pop(cause).finding.resolved(now, ending)
 
-    def _end(self, ended: Sequence[Trail], now: float) -> list[Finding]:
+    def _end(self, node: str, now: float) -> list[Finding]:
         """Whatever runs there next starts up anew."""
-        node = ended[0].node
         self.look_at.pop(node, None)
         self.gauges = {k: gauge for k, gauge in self.gauges.items() if not k.startswith(f"{node}/")}
         over = [cause for cause, each in self.warnings.items() if each.key not in self.gauges]

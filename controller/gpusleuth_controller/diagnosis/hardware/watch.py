@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis.hardware.xid_findings import kernel_findings
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.trails import Node, Trail
 from gpusleuth_core.batches import Event, FeatureBatch, JobId
 from gpusleuth_core.findings import (
     Culprit,
@@ -81,23 +81,23 @@ class HardwareWatch(msgspec.Struct):
     stuck: dict[str, dict[str, tuple[float, float]]] = {}
     nodes_with_log: set[str] = set()  # There the log says how grave an NVLink's Xid is.
 
-    def look(self, batch: FeatureBatch, ranks: Sequence[Trail], now: float) -> list[Finding]:
+    def look(self, node: Node, now: float) -> list[Finding]:
         changed = []
-        for event in self._events(batch, now):
+        for event in self._events(node, now):
             if (
                 event.is_aftermath
                 and event.signature
                 and not event.pci
-                and self._is_sick(batch.node)
+                and self._is_sick(node.name)
             ):
                 continue
-            key = f"{batch.node}/{event.pci or event.gpu or event.device}"
+            key = f"{node.name}/{event.pci or event.gpu or event.device}"
             if known := self.faults.get(key):
                 known.seen_at = now
                 if any(event.sort == earlier.sort for earlier in known.events):
                     continue
             events = [*known.events, event] if known else [event]
-            finding = self._finding(events, key, known, ranks, now)
+            finding = self._finding(events, key, known, node.trails, now)
             if not known or _story(finding) != _story(known.finding):
                 self.faults[key] = _Fault(finding, now, events)
                 changed.append(finding)
@@ -125,24 +125,25 @@ class HardwareWatch(msgspec.Struct):
         ending = _IDLE if self.job.is_node else Ending(outcome, remark)
         return [fault.finding.resolved(max(now, fault.seen_at), ending) for fault in faults]
 
-    def _events(self, batch: FeatureBatch, now: float) -> Iterator[KernelEvent]:
+    def _events(self, node: Node, now: float) -> Iterator[KernelEvent]:
+        batch = node.latest.rest
         working = {status.name for status in batch.collectors if status.state == "working"}
         if "nvml" in working:
-            self.nodes_with_nvml.add(batch.node)
+            self.nodes_with_nvml.add(node.name)
         if "kernel_log" in working:
-            self.nodes_with_log.add(batch.node)
+            self.nodes_with_log.add(node.name)
         for event in batch.shared.events:
             if event.signal == gpu.IDENTITY.name and "pci" in event.details:
-                self.uuids.setdefault(batch.node, {})[event.details["pci"]] = event.subject
+                self.uuids.setdefault(node.name, {})[event.details["pci"]] = event.subject
                 if _flag(event, "mig"):
                     self.partitioned.add(event.subject)
         for event in batch.shared.events:
-            fault = self._read(event, batch, now) if event.signal in _KINDS else None
+            fault = self._read(event, node, now) if event.signal in _KINDS else None
             if fault and fault.hardware:
                 yield fault
-        for kind, uuid in (*self._counted(batch), *self._hung(batch, now)):
-            pci = self._pci(batch.node, uuid)
-            yield KernelEvent(kind, pci=pci, gpu=uuid or None, host=batch.node, unix_time=now)
+        for kind, uuid in (*self._counted(batch), *self._hung(node, now)):
+            pci = self._pci(node.name, uuid)
+            yield KernelEvent(kind, pci=pci, gpu=uuid or None, host=node.name, unix_time=now)
 
     def _pci(self, node: str, uuid: str) -> str | None:
         return next((pci for pci, its in self.uuids.get(node, {}).items() if its == uuid), None)
@@ -151,8 +152,8 @@ class HardwareWatch(msgspec.Struct):
         statuses = (fault.finding.status for fault in self.faults.values())
         return any(s.culprit.node == node and s.severity is Severity.CRITICAL for s in statuses)
 
-    def _read(self, event: Event, batch: FeatureBatch, now: float) -> KernelEvent | None:
-        node = batch.node
+    def _read(self, event: Event, home: Node, now: float) -> KernelEvent | None:
+        node, members = home.name, home.roster.members
         kind, uuids, details = _KINDS[event.signal], self.uuids.get(node, {}), dict(event.details)
         pci = event.subject or None
         uuid = uuids.get(event.subject)
@@ -160,7 +161,7 @@ class HardwareWatch(msgspec.Struct):
             uuid, pci = event.subject, self._pci(node, event.subject)
         device = next((each for each in Device if each == details.get("device")), None)
         if device is Device.NIC:
-            is_ours = self.job.is_node or any(r.world_size > len(batch.ranks) for r in batch.ranks)
+            is_ours = self.job.is_node or any(m.world_size > len(members) for m in members)
         elif (uuids or node in self.nodes_with_nvml) and not self.job.is_node:
             is_ours = bool(uuids if kind is Kind.SXID or device is Device.SWITCH else uuid)
         else:
@@ -202,24 +203,24 @@ class HardwareWatch(msgspec.Struct):
             if 0 < reading.value < math.inf and not is_shared:
                 yield kind, reading.subject
 
-    def _hung(self, batch: FeatureBatch, now: float) -> Iterator[tuple[Kind, str]]:
-        stuck = self.stuck.pop(batch.node, {})
+    def _hung(self, node: Node, now: float) -> Iterator[tuple[Kind, str]]:
+        stuck = self.stuck.pop(node.name, {})
         stuck = {uuid: span for uuid, span in stuck.items() if now - span[1] < _REPEAT_SECONDS}
-        for reading in batch.shared.readings if stuck else ():
-            if reading.signal == gpu.ANSWERING.name and reading.value:
-                stuck.pop(reading.subject, None)
-                stuck.pop("", None)
-        for event in batch.shared.events:
+        answers = node.latest.signals.readings(gpu.ANSWERING.name) if stuck else ()
+        for uuid in (uuid for uuid, is_answering in answers if is_answering):
+            stuck.pop(uuid, None)
+            stuck.pop("", None)
+        for event in node.latest.rest.shared.events:
             # The agent's own helper can fall silent too, with no fault of the driver's.
             if event.signal == gpu.UNRESPONSIVE.name and "nvml" in event.details.get("call", ""):
                 since, _ = stuck.get(event.subject, (now, now))
                 stuck[event.subject] = (since, now)
                 # The whole driver is blamed only where no GPU is, and if the job uses it.
-                is_ours = event.subject or (len(stuck) == 1 and batch.node in self.uuids)
+                is_ours = event.subject or (len(stuck) == 1 and node.name in self.uuids)
                 if is_ours and now - since >= _STUCK_SECONDS:
                     yield Kind.UNRESPONSIVE, event.subject
         if stuck:
-            self.stuck[batch.node] = stuck
+            self.stuck[node.name] = stuck
 
     def _finding(
         self,

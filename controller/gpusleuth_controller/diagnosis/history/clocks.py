@@ -10,7 +10,7 @@ from math import inf
 
 import msgspec
 
-from gpusleuth_core.batches import SECOND_NS, FeatureBatch
+from gpusleuth_core.batches import SECOND_NS, Batch, FeatureBatch
 
 _DRIFT = 1e-4  # How fast two clocks may part, in seconds per second.
 _FORGOTTEN_AFTER = 3600.0
@@ -25,7 +25,7 @@ class _AgentClock(msgspec.Struct):
     late_since: float = 0.0
 
 
-def _agent_of(batch: FeatureBatch) -> str:
+def _agent_of(batch: Batch | FeatureBatch) -> str:
     return f"{batch.node}/{batch.agent_run}"
 
 
@@ -33,37 +33,39 @@ class Clocks(msgspec.Struct):
     agents: dict[str, _AgentClock] = {}
     have_parted: bool = False  # The times that they give are early, and will stay so.
 
-    def offset_for(self, batch: FeatureBatch, now: float) -> float | None:
+    def offset_for(self, batch: Batch | FeatureBatch, now: float) -> float | None:
         """What to add to the batch's times, in seconds. None for a duplicate or a late batch."""
         key, offset = _agent_of(batch), now - batch.end_ns / SECOND_NS
         if (clock := self.agents.get(key)) is None:
-            recent = now - _FORGOTTEN_AFTER
-            self.agents = {k: c for k, c in self.agents.items() if c.heard_at > recent}
+            if len(self.agents).bit_count() == 1:  # Not for each of a large job's agents.
+                recent = now - _FORGOTTEN_AFTER
+                self.agents = {k: c for k, c in self.agents.items() if c.heard_at > recent}
             self.agents[key] = _AgentClock(offset, batch.sequence, now)
             return offset
         if batch.sequence <= clock.sequence:
             return None
-        clock.offset = min(offset, clock.offset + _DRIFT * max(now - clock.heard_at, 0))
+        drifted = clock.offset + _DRIFT * (now - clock.heard_at) * (now > clock.heard_at)
+        clock.offset = offset if offset < drifted else drifted
         clock.sequence, clock.heard_at = batch.sequence, now
         if abs(offset - clock.offset - clock.lateness) > _JITTER:
             clock.lateness, clock.late_since = offset - clock.offset, now
         self.have_parted = clock.lateness > _JUMP and now - clock.late_since > _STEADY_SECONDS
         return clock.offset
 
-    def end_of(self, batch: FeatureBatch) -> float:
+    def end_of(self, batch: Batch) -> float:
         """On the receiver's clock. Infinity if its agent is unknown."""
         clock = self.agents.get(_agent_of(batch))
         return batch.end_ns / SECOND_NS + clock.offset if clock else inf
 
-    def has_had(self, batch: FeatureBatch) -> bool:
+    def has_had(self, batch: Batch) -> bool:
         clock = self.agents.get(_agent_of(batch))
         return clock is not None and batch.sequence <= clock.sequence
 
-    def has_restarted(self, batch: FeatureBatch) -> bool:
+    def has_restarted(self, batch: Batch) -> bool:
         is_new = _agent_of(batch) not in self.agents
         return is_new and any(key.startswith(f"{batch.node}/") for key in self.agents)
 
-    def already_fed(self, batches: Iterable[FeatureBatch]) -> Iterator[tuple[FeatureBatch, float]]:
+    def already_fed(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, float]]:
         """Each of them once, with its offset."""
         sequences: dict[str, int] = {}
         for batch in batches:

@@ -1,175 +1,219 @@
-"""One rank's part of one batch. It stays packed until something needs explaining.
+"""A batch as history keeps it, and one rank's frame of it.
 
-Parsed, a rank's last half minute would take megabytes, and nearly all of it is never looked at. So
-its signals are also vetted only here, as they are first read.
+All but the ranks' states and rows stays packed until something needs explaining. What was lately
+unpacked is cached, within a bound for all jobs together.
 """
 
-from collections.abc import Sequence
-from math import isfinite
-from sys import intern
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from math import isnan
+from operator import attrgetter
+from typing import Self, TypeVar
 
-import lz4.block
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from gpusleuth_controller.diagnosis.groups.loads import Load
-from gpusleuth_controller.diagnosis.history.step_sums import StepSums
-from gpusleuth_core.batches import SECOND_NS, Event, FeatureBatch, Measurements, Rank, Series, Step
-from gpusleuth_core.validation import is_possible_step, is_timely
+from gpusleuth_core.batches import (
+    COLUMNS_VERSION,
+    SECOND_NS,
+    Batch,
+    Event,
+    FeatureBatch,
+    KernelWindow,
+    Rank,
+    Step,
+)
+from gpusleuth_core.columns import readings, roster, rows, states, steps
+from gpusleuth_core.columns.readings import NODE, Run, Signals
+from gpusleuth_core.columns.roster import Roster
+from gpusleuth_core.columns.states import State, States
+from gpusleuth_core.validation import sanitise_ranks
+
+log = logging.getLogger(__name__)
 
 Value = tuple[str, float]  # With its subject.
 TimedStep = tuple[float, float, Step]  # With its start and end.
+Indices = NDArray[np.intp]
+
+_PACKED = "steps", "rest", "kernels", "readings", "subjects"
+_packed = attrgetter(*_PACKED)
+_CACHED = 1024
+_NO_RANK, _NO_READINGS = Rank(), readings.Decoded(b"", b"")
+
+_Result = TypeVar("_Result")
 
 
-class Run(msgspec.Struct, gc=False):
-    """A series, with what is asked of it most."""
-
-    subject: str
-    start_ns: int
-    ticks: int
-    total: float
-    series: Series
+@cache
+def _complain(kind: str) -> None:
+    log.warning("An agent has sent %s that cannot be read. They count as not measured.", kind)
 
 
-class Signals:
-    """Those of a rank or of its node, by name."""
-
-    __slots__ = ("_measurements", "_readings", "_runs", "_series", "_span")
-
-    def __init__(self, measurements: Measurements, start_ns: int, end_ns: int) -> None:
-        self._measurements, self._span = measurements, (start_ns, end_ns)
-        self._readings: dict[str, list[Value]] | None = None
-        self._series: list[str] | None = None
-        self._runs: dict[str, Sequence[Run]] = {}
-
-    def readings(self, name: str) -> Sequence[Value]:
-        if self._readings is None:
-            self._readings = {}
-            for reading in self._measurements.readings[:]:
-                if isfinite(value := reading.value):
-                    pair = intern(reading.subject), value
-                    self._readings.setdefault(intern(reading.signal), []).append(pair)
-        return self._readings.get(name, ())
-
-    def is_estimate(self, name: str) -> bool:
-        return any(each.estimated and each.signal == name for each in self._measurements.readings)
-
-    def runs(self, name: str) -> Sequence[Run]:
-        if (runs := self._runs.get(name)) is None:
-            runs = self._runs[name] = self._sound_runs(name) or ()
-        return runs
-
-    def _sound_runs(self, name: str) -> list[Run]:
-        every, runs, index = self._measurements.series, [], -1
-        if self._series is None:
-            self._series = [intern(series.signal) for series in every[:]]
-        for _ in range(self._series.count(name)):
-            series = every[index := self._series.index(name, index + 1)]
-            values, start_ns = series.values[:], series.start_ns
-            if isfinite(total := sum(values)) and is_timely(start_ns, len(values), *self._span):
-                runs.append(Run(series.subject, start_ns, len(values), total, series))
-        return runs
+def unless_damaged(kind: str, read: Callable[[], _Result], nothing: _Result) -> _Result:
+    """A part is read long after it came, and must not stop a diagnosis whenever that happens."""
+    try:
+        return read()
+    except ValueError:
+        _complain(kind)
+        return nothing
 
 
-class Window(msgspec.Struct, gc=False, eq=False):
-    """What the ranks of a batch share."""
-
-    start_ns: int
-    end_ns: int
-    data: bytes
-    has_events: bool
-    opened: Signals | None = None
-
-    @classmethod
-    def of(cls, batch: FeatureBatch) -> "Window":
-        shared = batch.shared
-        has_events = bool(shared.events) or any(rank.measurements.events for rank in batch.ranks)
-        return cls(batch.start_ns, batch.end_ns, shared.SerializeToString(), has_events)
-
-    @property
-    def signals(self) -> Signals:
-        if self.opened is None:
-            self.opened = Signals(Measurements.FromString(self.data), self.start_ns, self.end_ns)
-        return self.opened
+@lru_cache(_CACHED)
+def _readings(data: bytes, subjects: bytes) -> readings.Decoded:
+    return unless_damaged("readings", partial(readings.Decoded, data, subjects), _NO_READINGS)
 
 
-class _Opened(msgspec.Struct, gc=False):
-    rank: Rank
-    steps: list[TimedStep] | None = None
-    signals: Signals | None = None
+@lru_cache(_CACHED)
+def _steps(data: bytes, ranks: int) -> list[list[steps.StepTimes]]:
+    return unless_damaged("steps", partial(steps.decode, data, ranks), [[]] * ranks)
 
 
-class Frame(msgspec.Struct, gc=False, eq=False):
-    """Times are the receiver's. There are millions, so the garbage collector leaves them out."""
+@lru_cache(_CACHED)
+def _step_messages(data: bytes, ranks: int, position: int, end_ns: int) -> list[Step]:
+    return [step.message(end_ns) for step in _steps(data, ranks)[position]]
 
+
+@lru_cache(_CACHED)
+def _messages(data: bytes) -> FeatureBatch:
+    batch = unless_damaged("events", partial(roster.parse, data), FeatureBatch())
+    for position, rank in enumerate(batch.ranks):
+        rank.pid = position
+    sanitise_ranks(batch)
+    return batch
+
+
+_kernels = lru_cache(2)(_messages.__wrapped__)  # They are large.
+
+
+class Part(msgspec.Struct, gc=False, eq=False, frozen=True):
+    """One node's part of a window. `start` and `end` are on the receiver's clock."""
+
+    node: str
     start: float
     end: float
     offset: float
-    packed: bytes  # The Rank. LZ4 makes it a third as large, in a few microseconds.
-    window: Window
-    sums: tuple[StepSums, ...]
-    blocked: float  # Seconds in which the rank waited for its device.
-    load: Load | None = None  # Of its GPU.
-    opened: _Opened | None = None
+    start_ns: int
+    end_ns: int
+    roster: Roster
+    columns: Indices  # Of its ranks, in the history's arrays.
+    states: States
+    rows: bytes
+    packed: tuple[bytes, ...]  # As in _PACKED.
 
-    def __deepcopy__(self, memo: object) -> "Frame":
-        return self  # Only its cache ever changes.
+    @classmethod
+    def of(cls, batch: Batch, offset: float, members: Roster, columns: Indices) -> Self:
+        start, end, marks, table = batch.start_ns, batch.end_ns, batch.states, batch.rows
+        if not len(table) == rows.ROW.size * len(columns) == rows.ROW.size // 2 * len(marks):
+            raise ValueError("a batch must have one state and one row for each rank")
+        return cls(
+            batch.node,
+            start / SECOND_NS + offset,
+            end / SECOND_NS + offset,
+            offset,
+            start,
+            end,
+            members,
+            columns,
+            states.decode(marks),
+            table,
+            _packed(batch),
+        )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) + sum(map(len, self.packed))
+
+    @property
+    def rest(self) -> FeatureBatch:
+        return _messages(self.packed[1])
+
+    @property
+    def signals(self) -> Signals:
+        """The node's."""
+        return Signals(_readings(*self.packed[3:]), NODE)
+
+    def message(self) -> Batch:
+        packed = dict(zip(_PACKED, self.packed, strict=True))
+        batch = Batch(version=COLUMNS_VERSION, node=self.node, rows=self.rows)
+        batch.start_ns, batch.end_ns = self.start_ns, self.end_ns
+        batch.roster, batch.states = self.roster.data, self.states.data
+        for name, data in packed.items():
+            setattr(batch, name, data)
+        return batch
+
+
+class Frame(msgspec.Struct, gc=False, eq=False, frozen=True):
+    part: Part
+    position: int
+    start: float
+    end: float
+    kind: int  # Of the steps in its row, or 0.
+
+    @classmethod
+    def of(cls, part: Part, position: int) -> Self:
+        return cls(part, position, part.start, part.end, part.states.each[position] & State.KIND)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def time(self, node_ns: int) -> float:
-        return node_ns / SECOND_NS + self.offset
+        return node_ns / SECOND_NS + self.part.offset
+
+    def has(self, state: int) -> bool:
+        return bool(self.part.states.each[self.position] & state)
 
     @property
-    def data(self) -> bytes:
-        return bytes(lz4.block.decompress(self.packed))
+    def row(self) -> rows.Row:
+        return rows.decode(self.part.rows, self.position)
 
     @property
-    def rank(self) -> Rank:
-        """Parsed anew, so any thread may ask."""
-        return Rank.FromString(self.data)
-
-    @property
-    def shared(self) -> Measurements:
-        return Measurements.FromString(self.window.data)
-
-    def _open(self) -> _Opened:
-        if self.opened is None:
-            self.opened = _Opened(self.rank)
-        return self.opened
+    def load(self) -> Load | None:
+        """Of its GPU."""
+        if not self.has(State.ON_GPU):
+            return None
+        row = self.row
+        gauges = row.utilization, row.sm_activity, row.power, row.collective_share
+        first, second, third, fourth = (None if isnan(each) else each for each in gauges)
+        return Load(first, second, third, fourth, self.has(State.SHARES_GPU))
 
     @property
     def steps(self) -> Sequence[TimedStep]:
-        if not self.sums:
+        if not self.kind:
             return ()
-        if (opened := self._open()).steps is None:
-            opened.steps = [
-                (self.time(step.start_ns), self.time(step.start_ns + step.duration_ns), step)
-                for step in opened.rank.steps[:]
-                if is_possible_step(step, self.window.end_ns)
-            ]
-        return opened.steps
+        part = self.part
+        every = _step_messages(part.packed[0], len(part.columns), self.position, part.end_ns)
+        return [(self.time(s.start_ns), self.time(s.start_ns + s.duration_ns), s) for s in every]
+
+    @property
+    def rest(self) -> Rank:
+        """Its events, process groups and notable calls."""
+        ranks = self.part.rest.ranks
+        return ranks[self.position] if self.position < len(ranks) else _NO_RANK
+
+    @property
+    def kernels(self) -> KernelWindow:
+        ranks = _kernels(self.part.packed[2]).ranks
+        return (ranks[self.position] if self.position < len(ranks) else _NO_RANK).kernels
 
     @property
     def signals(self) -> Signals:
         """The rank's own."""
-        if (opened := self.opened or self._open()).signals is None:
-            window = self.window
-            opened.signals = Signals(opened.rank.measurements, window.start_ns, window.end_ns)
-        return opened.signals
+        return Signals(_readings(*self.part.packed[3:]), self.position)
 
     def readings(self, name: str) -> Sequence[Value]:
         """The rank's own, and then its node's."""
-        own, shared = self.signals.readings(name), self.window.signals.readings(name)
-        return [*own, *shared] if own and shared else own or shared
+        column = _readings(*self.part.packed[3:])[name].readings
+        return [*column.get(self.position, ()), *column.get(NODE, ())] if column else ()
 
     def runs(self, name: str) -> Sequence[Run]:
-        own, shared = self.signals.runs(name), self.window.signals.runs(name)
-        return [*own, *shared] if own and shared else own or shared
-
-    def mentions(self, name: bytes) -> bool:
-        """If not, it need not be opened for that signal."""
-        return name in self.window.data or name in self.data
+        column = _readings(*self.part.packed[3:])[name].runs
+        return [*column.get(self.position, ()), *column.get(NODE, ())]
 
     def events(self, name: str) -> list[Event]:
-        if not (self.window.has_events and self.mentions(name.encode())):
-            return []
-        events = (*self.rank.measurements.events, *self.shared.events)
+        events = (*self.rest.measurements.events, *self.part.rest.shared.events)
         return [event for event in events if event.signal == name]

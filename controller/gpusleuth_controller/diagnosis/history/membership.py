@@ -1,28 +1,18 @@
 """Who is in a job: each rank's trail, for as long as it reports or its peers may wait for it."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
 
-from gpusleuth_controller.diagnosis.groups.loads import NODE_SIGNALS, NodeLoads
-from gpusleuth_controller.diagnosis.history.frames import Window
-from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_controller.diagnosis.slowdown.baseline import HealthyPast
-from gpusleuth_controller.diagnosis.slowdown.clues import Clues, clue_kinds
-from gpusleuth_core.batches import SECOND_NS, FeatureBatch
-from gpusleuth_core.columns import columns_of
+from gpusleuth_controller.diagnosis.history.frames import Part
+from gpusleuth_controller.diagnosis.history.trails import Node, Ranks, Trail
+from gpusleuth_controller.diagnosis.history.windows import History, Spans
+from gpusleuth_core.batches import Batch
+from gpusleuth_core.columns import roster
 
 TOGETHER = "job"  # The cohort of all ranks that communicate.
+
 _RANK_SILENCE = 10.0
 _REMEMBERED_SECONDS, _MISSED_SECONDS = 25.0, 3600.0
-_AWAITED_SECONDS = 600.0
 _TIDYING_INTERVAL = 2.0
-_Parts = columns_of(FeatureBatch, "ranks")
-
-
-@cache
-def _read_at_once() -> frozenset[str]:
-    return NODE_SIGNALS.union(clue_kinds())
 
 
 def cohort_key(trail: Trail) -> str:
@@ -31,22 +21,31 @@ def cohort_key(trail: Trail) -> str:
 
 class Membership:
     def __init__(self) -> None:
-        self._by_node: defaultdict[str, dict[int, Trail]] = defaultdict(dict)
-        self.stepping: defaultdict[str, dict[Trail, None]] = defaultdict(dict)  # By cohort.
+        self.history = History()
+        self.nodes: dict[str, Node] = {}
+        self.count = 0  # Of the ranks that are present.
+        self.count_together = 0  # Of those, the ones that communicate and step.
         self.departed: list[Trail] = []
         self._unheard: dict[str, list[Trail]] = {}  # By node.
         self._present: list[Trail] | None = None
+        self._stepping: dict[str, Ranks] = {}  # By cohort.
+        self._world_size: int | None = None
         self._tidied_at = 0.0
-        self.past = HealthyPast()
 
     def present(self) -> list[Trail]:
         """The same list until someone comes or goes."""
         if self._present is None:
-            self._present = [trail for node in self._by_node.values() for trail in node.values()]
+            self._present = [trail for node in self.nodes.values() for trail in node.trails]
         return self._present
 
+    @property
+    def world_size(self) -> int:
+        if self._world_size is None:
+            self._world_size = max((t.member.world_size for t in self.present()), default=0)
+        return self._world_size
+
     def on(self, node: str) -> list[Trail]:
-        return list(self._by_node.get(node, {}).values())
+        return self.nodes[node].trails if node in self.nodes else []
 
     def communicating(self) -> list[Trail]:
         return [trail for trail in (*self.present(), *self.departed) if trail.has_peers]
@@ -55,68 +54,92 @@ class Membership:
         """Those that communicated, until their node fell silent a while ago."""
         return [trail for trails in self._unheard.values() for trail in trails]
 
-    def file(
-        self, batch: FeatureBatch, offset: float, now: float, data: bytes = b""
-    ) -> list[Trail]:
-        """Adds the batch to its ranks' trails, and returns those. `data` saves serialising it."""
-        parts = _Parts.FromString(data or batch.SerializeToString()).ranks
-        ranks = {rank.pid: (rank, part) for rank, part in zip(batch.ranks, parts, strict=True)}
-        trails = self._by_node[batch.node]
-        self._unheard.pop(batch.node, None)
-        for pid in sorted(trails.keys() - ranks.keys()):
-            if pid in batch.idle_pids:  # A new agent has yet to see it work.
-                self.past.keep(trails[pid])
-            self._remove(trails[pid])
-        window, end, wanted = Window.of(batch), batch.end_ns / SECOND_NS + offset, _read_at_once()
-        known = next(iter(trails.values()), None)
-        clues, loads = (known.node_clues, known.node_loads) if known else (Clues(end), NodeLoads())
-        readings = [(s, r) for r in batch.shared.readings[:] if (s := r.signal) in wanted]
-        clues.note(readings, end)
-        loads.note(readings, batch.start_ns / SECOND_NS + offset, end)
-        for pid, (rank, part) in ranks.items():
-            if (trail := trails.get(pid)) is None:
-                trail = trails[pid] = Trail(batch.node, pid, Clues(end), clues, loads, now)
-                self._present = None
-            earlier_key = cohort_key(trail)
-            trail.add(window, rank, part, offset, now)
-            trail.is_unwatched = batch.is_last
-            if (key := cohort_key(trail)) != earlier_key:
-                self.stepping.pop(earlier_key, None)
-            if trail.has_stepped:
-                self.stepping[key][trail] = None
-                if self.past:
-                    self.past.give_back(trail)
-        return list(trails.values())
+    def stepping(self, lone: Trail | None = None) -> Ranks:
+        """The ranks that communicate, or else that one."""
+        if (key := cohort_key(lone) if lone else TOGETHER) not in self._stepping:
+            together = (t for t in self.present() if t.communicates and t.has_stepped)
+            self._stepping[key] = Ranks([lone] if lone else together)
+        return self._stepping[key]
 
-    def tidy(self, now: float, needed: Callable[[str, float], list[tuple[float, float]]]) -> None:
-        """`needed` gives the spans of time that a cohort may still ask for, up to a moment."""
+    def file(self, batch: Batch, offset: float, now: float) -> Node:
+        """Raises ValueError, and files nothing, if its parts do not fit together."""
+        node = self.nodes.get(batch.node)
+        if node and node.roster.data == batch.roster:
+            part = Part.of(batch, offset, node.roster, node.columns)
+        else:
+            part = self._part(batch, offset)
+            node = self._enrol(part, node, now)
+        node.is_unwatched = batch.is_last
+        before = node.has_stepped & node.communicates
+        if node.add(part, now):
+            self.count_together += _together(node) - before.bit_count()
+            self._stepping = {}
+        return node
+
+    def inherit(self, batches: Iterable[tuple[Batch, float]], now: float) -> None:
+        """Batches from before a takeover, each with its offset. Their ranks may have gone."""
+        for batch, offset in batches:
+            self.history.add_if_missing(part := self._part(batch, offset))
+            for pid in part.roster.positions:
+                self.history.release(part.node, pid, now)
+
+    def _part(self, batch: Batch, offset: float) -> Part:
+        members = roster.decode(batch.roster)
+        return Part.of(batch, offset, members, self.history.columns_of(batch.node, members))
+
+    def _enrol(self, part: Part, earlier: Node | None, now: float) -> Node:
+        known = {trail.pid: trail for trail in earlier.trails} if earlier else {}
+        node = Node(part.node, part.roster, self.history, part)
+        if earlier:
+            self._remove(earlier, [t for t in known.values() if t.pid not in part.roster.positions])
+            node.latest, node.slot, node.heard_at = earlier.latest, earlier.slot, earlier.heard_at
+            node.stepped_parts, node.is_troubled = earlier.stepped_parts, earlier.is_troubled
+        for position, member in enumerate(part.roster.members):
+            node.trails.append(known.get(member.pid) or Trail(node, position, part.start, now))
+            node.trails[-1].move(node, position)
+        node.take_stock()
+        self._unheard.pop(node.name, None)
+        self.nodes[node.name] = node
+        self._count(node, 1)
+        return node
+
+    def _count(self, node: Node, sign: int) -> None:
+        self.count += sign * len(node.trails)
+        self.count_together += sign * _together(node)
+        self._present, self._stepping, self._world_size = None, {}, None
+
+    def _remove(self, node: Node, gone: list[Trail]) -> None:
+        node.read_progress()
+        self._count(node, -1)
+        for trail in gone:
+            trail.leave(keeps_frames=trail.progress.exit is not None)
+            self.history.release(trail.node, trail.pid, node.heard_at)
+            if trail.progress.exit:
+                self.departed.append(trail)
+
+    def tidy(self, now: float, needed: Callable[[], tuple[float, Callable[[], Spans]]]) -> None:
+        """`needed` gives how many seconds, and which older spans, may still be asked for."""
         if abs(now - self._tidied_at) < _TIDYING_INTERVAL:
             return
         self._tidied_at = now
-        spans = {}
-        for trail in self.present():
-            if now - trail.heard_at > _RANK_SILENCE:
-                self._remove(trail)
-                self.past.keep(trail)
-                if trail.communicates and not trail.progress.exit:
-                    trail.frames = trail.frames[-1:]
-                    self._unheard.setdefault(trail.node, []).append(trail)
-                continue
-            key = (cohort_key(trail), trail.frames[-1].end)
-            if key not in spans:
-                spans[key] = needed(*key)
-            trail.keep(*spans[key])
-        self.past.forget(before=now - _AWAITED_SECONDS)
+        for node in [node for node in self.nodes.values() if now - node.heard_at > _RANK_SILENCE]:
+            self._remove(self.nodes.pop(node.name), node.trails)
+            if missed := [t for t in node.trails if t.communicates and not t.progress.exit]:
+                self._unheard[node.name] = missed
+        if self.nodes:  # A job that is not heard keeps what it had.
+            seconds, older = needed()
+            latest = max([node.latest.end for node in self.nodes.values()])
+            self.history.keep(min(latest, now) - seconds, older, now)
         self._forget_departed(now)
         self._forget_unheard(now)
 
     def _forget_unheard(self, now: float) -> None:
         """Once another process has its number, it has been replaced."""
-        numbers = {trail.culprit.rank for trail in self.present()} if self._unheard else set()
+        numbers = {trail.member.rank for trail in self.present()} if self._unheard else set()
         self._unheard = {
             node: trails
             for node, trails in self._unheard.items()
-            if now - trails[0].heard_at < _MISSED_SECONDS and trails[0].culprit.rank not in numbers
+            if now - trails[0].heard_at < _MISSED_SECONDS and trails[0].member.rank not in numbers
         }
 
     def _forget_departed(self, now: float) -> None:
@@ -125,7 +148,7 @@ class Membership:
             return
         peers = [trail for trail in self.present() if trail.communicates]
         joined = min((trail.first_heard_at for trail in peers), default=now)
-        stepped = max((trail.stepped_from for trail in peers), default=now)
+        stepped = max(map(_stepped_from, peers), default=now)
 
         def is_remembered(trail: Trail) -> bool:
             was_needed = trail.communicates and trail.has_stepped
@@ -134,12 +157,12 @@ class Membership:
 
         self.departed = list(filter(is_remembered, self.departed))
 
-    def _remove(self, trail: Trail) -> None:
-        del self._by_node[trail.node][trail.pid]
-        self._present = None
-        key = cohort_key(trail)
-        self.stepping[key].pop(trail, None)
-        if not self.stepping[key]:
-            del self.stepping[key]
-        if trail.progress.exit:
-            self.departed.append(trail)
+
+def _together(node: Node) -> int:
+    return (node.has_stepped & node.communicates).bit_count()
+
+
+def _stepped_from(trail: Trail) -> float:
+    """When its latest finished steps began."""
+    frame = trail.latest_steps if trail.has_stepped else None
+    return frame.end - frame.row.first if frame else 0.0

@@ -1,22 +1,36 @@
 """Reads a rank's signals over a stretch of time. What was not measured is None, never zero."""
 
-import math
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
+from math import inf
+from operator import attrgetter
 from statistics import fmean, median
 
-from gpusleuth_controller.diagnosis.history.frames import Frame, Run, TimedStep
-from gpusleuth_controller.diagnosis.history.step_sums import busy_ns
+from gpusleuth_controller.diagnosis.history.frames import Frame, TimedStep
 from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_core.batches import SECOND_NS, TICK_NS
+from gpusleuth_core.batches import SECOND_NS, TICK_NS, Step
+from gpusleuth_core.columns.readings import Run
 from gpusleuth_core.signals import Form, Signal, gpu, scheduler, steps
 
 TICK = TICK_NS / SECOND_NS
 _HOLD = 1.2 * gpu.REFRESH_SECONDS
 
 
-def _values(frame: Frame, signal: Signal, subject: str | None) -> list[float]:
-    return [value for its, value in frame.readings(signal.name) if subject in (None, its)]
+def busy_ns(step: Step) -> int:
+    """A step's duration, less the time in which a server had no request."""
+    if step.kind != Step.INFERENCE:
+        return step.duration_ns
+    return max(step.data_ns + step.forward_ns + step.communication_wait_ns + step.handling_ns, 0)
+
+
+def _ticks(frame: Frame, run: Run) -> int:
+    return len(run.shape) or round((frame.end - frame.start) / TICK)
+
+
+_Means = dict[str | None, float]  # By subject, and under None of all of them.
 
 
 class TimeRange:
@@ -30,11 +44,11 @@ class TimeRange:
     ) -> None:
         """With `spans`, only those parts of it count."""
         self._trail, self._kind, self.start, self.end = trail, kind, start, end
-        self._spans, trail.is_in_use = spans, True
+        self._spans = spans
         frames = self._frames(start, end)
         self.frames = [frame for frame in frames if self._counts(frame.start, frame.end)] or frames
         self.seconds = sum(frame.end - frame.start for frame in self.frames)
-        self._means: dict[tuple[str, str | None], float | None] = {}
+        self._means: dict[str, _Means] = {}
 
     def _counts(self, first: float, last: float) -> bool:
         middle = (first + last) / 2
@@ -52,7 +66,6 @@ class TimeRange:
         return [
             (first, last, step)
             for frame in self._frames(self.start - 1, self.end + 1)
-            if any(sums.end >= self.start and sums.start <= self.end for sums in frame.sums)
             for first, last, step in frame.steps
             if step.kind == self._kind and self.start <= (first + last) / 2 <= self.end
             if self._counts(first, last)
@@ -66,27 +79,47 @@ class TimeRange:
 
     def mean(self, signal: Signal, subject: str | None = None) -> float | None:
         """Seconds per step, an amount per second, or else the mean. By default, of all subjects."""
-        key = (signal.name, subject)
-        if key not in self._means:
-            self._means[key] = self._mean(signal, subject)
-        return self._means[key]
+        return self._by_subject(signal).get(subject)
 
-    def _mean(self, signal: Signal, subject: str | None) -> float | None:
-        if signal.form is Form.AMOUNT:
-            amounts = [value for frame in self.frames for value in _values(frame, signal, subject)]
-            seconds = self._seconds_measured(signal) if amounts else 0
-            return sum(amounts) / seconds if seconds > 0 else None
+    def subjects(self, signal: Signal) -> list[str]:
+        return sorted(subject for subject in self._by_subject(signal) if subject is not None)
+
+    def _by_subject(self, signal: Signal) -> _Means:
+        if (means := self._means.get(signal.name)) is None:
+            totals, counts = (
+                defaultdict[str | None, float](float),
+                defaultdict[str | None, int](int),
+            )
+            for subject, total, count in self._sums(signal):
+                totals[subject] += total
+                counts[subject] += count
+            if signal.form is Form.AMOUNT:
+                seconds = self._seconds_measured(signal) if totals else 0
+                means = {
+                    subject: total / seconds for subject, total in totals.items() if seconds > 0
+                }
+            else:
+                means = {subject: totals[subject] / n for subject, n in counts.items() if n}
+            self._means[signal.name] = means
+        return means
+
+    def _sums(self, signal: Signal) -> Iterator[tuple[str | None, float, int]]:
+        """Subjects, each with a total of so many values."""
         if signal is steps.WORK:
-            values = list(map(float, self.works))
+            yield None, sum(self.works), len(self.works)
         elif signal.form is Form.STEP:
-            field = f"{signal.name.removeprefix('step.')}_ns"
-            values = [getattr(step, field) / SECOND_NS for _, _, step in self.steps]
+            field = attrgetter(f"{signal.name.removeprefix('step.')}_ns")
+            yield None, sum([field(step) for *_, step in self.steps]) / SECOND_NS, len(self.steps)
+        elif signal.form is Form.AMOUNT:
+            totals = defaultdict[str, float](float)
+            for frame in self.frames:
+                for subject, value in frame.readings(signal.name):
+                    totals[subject] += value
+            yield from ((each, total, 1) for s, total in totals.items() for each in (s, None))
         elif signal.form is Form.LEVEL:
-            values = list(self._held_levels(signal, subject))
+            yield from self._held_levels(signal)
         else:
-            return self._mean_of_series(signal, subject)
-        mean = sum(values) / len(values) if values else math.nan
-        return mean if math.isfinite(mean) else None
+            yield from self._series(signal)
 
     def _seconds_measured(self, signal: Signal) -> float:
         """A wait is sent even when it is zero, so where it is sampled, none means not looked at."""
@@ -97,29 +130,37 @@ class TimeRange:
             return sum(frame.end - frame.start for frame in seen)
         return self.seconds
 
-    def _mean_of_series(self, signal: Signal, subject: str | None) -> float | None:
-        total, ticks, name = 0.0, 0, signal.name
+    def _series(self, signal: Signal) -> Iterator[tuple[str | None, float, int]]:
         for frame in self.frames:
-            for run in frame.runs(name):
-                if subject is None or subject == run.subject:
-                    start = run.start_ns / SECOND_NS + frame.offset
-                    if self.start <= start and start + run.ticks * TICK <= self.end:
-                        total, ticks = total + run.total, ticks + run.ticks
-                    else:
-                        values = self._part(run, start)[1]
-                        total, ticks = total + sum(values), ticks + len(values)
-        return total / ticks if ticks and math.isfinite(total) else None
+            for run in frame.runs(signal.name):
+                start, count = frame.start + run.first_tick * TICK, _ticks(frame, run)
+                total = run.mean * count
+                if start < self.start or start + count * TICK > self.end:
+                    values = self._part(frame, run)[1]
+                    total, count = sum(values), len(values)
+                yield from ((run.subject, total, count), (None, total, count))
 
-    def _held_levels(self, signal: Signal, subject: str | None) -> Iterator[float]:
+    @cached_property
+    def _with_earlier(self) -> list[tuple[Frame, bool]]:
+        """Those whose levels may still hold too, each with whether it counts."""
+        frames = self._frames(self.start - _HOLD, self.end)
+        return [(f, self.start < f.end and self._counts(f.start, f.end)) for f in frames]
+
+    def _held_levels(self, signal: Signal) -> Iterator[tuple[str | None, float, int]]:
         """A level is sent when it moves, and holds for a while when it does not."""
-        held, held_until = 0.0, 0.0
-        name = signal.name.encode()
-        for frame in self._frames(self.start - _HOLD, self.end):
-            may_have = frame.opened or frame.mentions(name)
-            if may_have and (values := _values(frame, signal, subject)):
-                held, held_until = fmean(values), frame.end + _HOLD
-            if self.start < frame.end <= held_until and self._counts(frame.start, frame.end):
-                yield held
+        sent = defaultdict[str | None, list[tuple[float, float]]](list)
+        for frame, _ in self._with_earlier:
+            if readings := frame.readings(signal.name):
+                sent[None].append((frame.end, fmean([value for _, value in readings])))
+                for subject, value in readings:
+                    sent[subject].append((frame.end, value))
+        ends = [frame.end for frame, counts in self._with_earlier if counts] if sent else []
+        for its, levels in sent.items():
+            total, count = 0.0, 0
+            for (at, value), (until, _) in pairwise([*levels, (inf, 0)]):
+                held = bisect_left(ends, min(until, at + _HOLD)) - bisect_left(ends, at)
+                total, count = total + held * value, count + held
+            yield its, total, count
 
     def runs(
         self, signal: Signal, subject: str | None = None
@@ -128,27 +169,24 @@ class TimeRange:
         for frame in self.frames:
             for run in frame.runs(signal.name):
                 if subject in (None, run.subject):
-                    yield self._part(run, frame.time(run.start_ns))
+                    yield self._part(frame, run)
 
-    def _part(self, run: Run, start: float) -> tuple[float, list[float]]:
+    def _part(self, frame: Frame, run: Run) -> tuple[float, list[float]]:
+        start = frame.start + run.first_tick * TICK
         first, last = (max(round((at - start) / TICK), 0) for at in (self.start, self.end))
-        return start + first * TICK, run.series.values[first:last]
-
-    def subjects(self, signal: Signal) -> list[str]:
-        if signal.form is Form.SERIES:
-            return sorted({run.subject for f in self.frames for run in f.runs(signal.name)})
-        frames = self._frames(self.start - _HOLD * (signal.form is Form.LEVEL), self.end)
-        name = signal.name.encode()
-        frames = [frame for frame in frames if frame.opened or frame.mentions(name)]
-        return sorted({subject for frame in frames for subject, _ in frame.readings(signal.name)})
+        return start + first * TICK, run.values(_ticks(frame, run))[first:last]
 
     def own_rate(self, signal: Signal) -> float:
         """An amount per second, without the node's readings of the same signal."""
         readings = (r for frame in self.frames for r in frame.signals.readings(signal.name))
         return sum(value for _, value in readings) / (self.seconds or 1)
 
+    @cached_property
+    def _blocked(self) -> float:
+        return sum(seconds for frame in self.frames if (seconds := frame.row.blocked) > 0)
+
     def device_wait_share(self) -> float:
-        return sum(frame.blocked for frame in self.frames) / (self.seconds or 1)
+        return self._blocked / (self.seconds or 1)
 
     def computing_share(self) -> float | None:
         """Of one CPU. A thread that spins for its GPU or its network is not computing."""

@@ -1,162 +1,288 @@
-"""What each rank has reported lately."""
+"""Each rank and node of a job, as views of its history. A healthy batch touches no single rank."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TypeVar, cast
 
-import lz4.block
+import numpy as np
 
-from gpusleuth_controller.diagnosis.groups.loads import RANK_SIGNALS, NodeLoads
-from gpusleuth_controller.diagnosis.history.frames import Frame, Window
-from gpusleuth_controller.diagnosis.history.progress import SIGNALS_OF_PROGRESS, Progress
-from gpusleuth_controller.diagnosis.history.step_sums import sums_of
-from gpusleuth_controller.diagnosis.slowdown.clues import Clues, clue_kinds
-from gpusleuth_core.batches import SECOND_NS, Event, Rank, Reading
+from gpusleuth_controller.diagnosis.history.frames import Frame, Indices, Part
+from gpusleuth_controller.diagnosis.history.progress import Progress
+from gpusleuth_controller.diagnosis.history.windows import Excerpt, History, Spans
+from gpusleuth_core.batches import Event
+from gpusleuth_core.columns.roster import Member, Roster
 from gpusleuth_core.findings import Culprit
-from gpusleuth_core.signals import Signal, all_signals, cuda, gpu
+from gpusleuth_core.signals import Signal, gpu
 
 _CLOCK_STEP = 0.25  # A larger correction of a node's clock would put frames out of order.
 _FRAMES_WITH_GPU = 10
 _LONGEST_GAP = 2.0
 _LATE_SECONDS = 2.0
-_ESTIMATE_SECONDS = 10.0
+_ALWAYS_READ = 4  # Ranks. Among so few, only their habits tell which one made the wrong call.
+_FEWEST_UNREAD, _MOST_UNREAD = 4, 40
+_STEPPED_KEPT = 4
+_MOST_REMEMBERED = 12
+_Result = TypeVar("_Result")
 
 
-@cache
-def _blocking() -> frozenset[str]:
-    return frozenset(name for name, signal in all_signals().items() if signal.blocks_rank)
+class Node:
+    """The job's ranks on one node, for as long as they stay the same. A mask has a bit for each."""
+
+    def __init__(self, name: str, roster: Roster, history: History, part: Part) -> None:
+        self.name, self.roster, self.history, self.columns = name, roster, history, part.columns
+        self.trails: list[Trail] = []
+        self.latest, self.heard_at = part, 0.0
+        self.slot: int | None = None
+        self.stepped_parts: tuple[Part, ...] = ()  # The latest few.
+        self.is_unwatched = False  # Its agent has said that it was stopping.
+        self.is_troubled = False  # A rank has stalled or ended, and not all have moved since.
+        self.has_stepped = self.communicates = self.is_stage = self.followed = 0
+        self.followed_since = 0.0  # The latest of those of its ranks that communicate.
+        self.lone: list[Trail] = []  # Those that step, and do not communicate.
+        self.sampled: list[Trail] | None = None  # Those that stand for the job in its summary.
+        self._unread: list[Part] = []
+        self._has_skipped = False
+        self._is_small = all(member.world_size <= _ALWAYS_READ for member in roster.members)
+
+    def add(self, part: Part, now: float) -> bool:
+        """Says whether any rank has done something for the first time."""
+        earlier, states = self.latest, part.states
+        if earlier.offset - part.offset > _CLOCK_STEP:
+            self.history.withdraw(self.name, part.start + _CLOCK_STEP)
+        elif part.start - earlier.end > _LONGEST_GAP:
+            self._note_gap(earlier.end, part.start)
+        self.latest, self.heard_at, self.slot = part, now, self.history.add(part, self.slot)
+        has_moved = states.moved == states.everyone
+        self.is_troubled = bool(states.exited or states.stalled or (self.is_troubled > has_moved))
+        if states.stepped:
+            self.stepped_parts = (*self.stepped_parts[1 - _STEPPED_KEPT :], part)
+        self._put_off(part, has_moved)
+        is_new = states.stepped & ~self.followed or states.communicates & ~self.communicates
+        if is_new or states.is_stage & ~self.is_stage:
+            self._note_firsts(part)
+            return True
+        return False
+
+    def _note_gap(self, since: float, until: float) -> None:
+        for trail in (trail for trail in self.trails if trail.first_heard_at <= self.heard_at):
+            is_same_pause = trail.followed_since == math.inf and trail.has_stepped
+            trail.unheard = trail.unheard[0] if is_same_pause else since, until
+            trail.followed_since = math.inf
+        self.take_stock()
+
+    def _note_firsts(self, part: Part) -> None:
+        for position, trail in enumerate(self.trails):
+            if part.states.stepped >> position & 1:
+                trail.followed_since, trail.has_stepped = min(trail.followed_since, part.end), True
+            trail.communicates |= bool(part.states.communicates >> position & 1)
+            trail.is_stage |= bool(part.states.is_stage >> position & 1)
+        self.take_stock()
+
+    def take_stock(self) -> None:
+        trails = list(enumerate(self.trails))
+        self.has_stepped = sum(trail.has_stepped << n for n, trail in trails)
+        self.communicates = sum(trail.communicates << n for n, trail in trails)
+        self.is_stage = sum(trail.is_stage << n for n, trail in trails)
+        self.followed = sum((trail.followed_since < math.inf) << n for n, trail in trails)
+        stepping = [trail for trail in self.trails if trail.has_stepped]
+        self.followed_since = max([0, *(t.followed_since for t in stepping if t.communicates)])
+        self.lone = [trail for trail in stepping if not trail.communicates]
+
+    def _put_off(self, part: Part, has_moved: bool) -> None:
+        """Calls matter only once a rank stops, and then only those of its last step or two."""
+        unread, states = self._unread, part.states
+        unread.append(part)
+        if self._is_small or states.has_events or (len(unread) > _MOST_UNREAD and not has_moved):
+            self.read_progress()
+        elif len(unread) > _FEWEST_UNREAD:
+            second = unread[1].states
+            if second.stepped == second.everyone == states.stepped or len(unread) > _MOST_UNREAD:
+                del unread[0]
+                self._has_skipped = True
+            elif states.stepped == states.everyone:  # Back to where the last step began.
+                begun = [n for n, p in enumerate(unread[:-1]) if p.states.stepped == states.stepped]
+                self._has_skipped |= any(begun[-1:])
+                del unread[: max(begun, default=0)]
+
+    def read_progress(self) -> None:
+        unread, self._unread = self._unread, []
+        for position, trail in enumerate(self.trails) if unread else ():
+            if self._has_skipped:
+                trail.known_progress.skip(unread[0].start)
+            for part in unread:
+                trail.known_progress.update(Frame.of(part, position), trail.pid)
+        self._has_skipped = False
 
 
-@cache
-def _read_at_once() -> frozenset[str]:
-    return _blocking().union(clue_kinds(), SIGNALS_OF_PROGRESS, RANK_SIGNALS, [cuda.SPIN_WAIT.name])
-
-
-@dataclass(eq=False, slots=True)
 class Trail:
-    node: str
-    pid: int
-    clues: Clues
-    node_clues: Clues
-    node_loads: NodeLoads
-    first_heard_at: float = 0.0
-    frames: list[Frame] = field(default_factory=list)
-    latest: Rank = field(default_factory=Rank)
-    progress: Progress = field(default_factory=Progress)
-    heard_at: float = 0.0
-    has_stepped: bool = False
-    stepped_from: float = 0.0  # When its latest finished steps began.
-    followed_since: float = math.inf  # Its first step since it was last unheard.
-    unheard: tuple[float, float] = (0.0, 0.0)  # Covers the gaps since it last stepped.
-    communicates: bool = False
-    is_unwatched: bool = False  # Its agent has said that it was stopping.
-    baseline: tuple[object, float | None] = (None, None)  # Its own time, and over what.
-    is_in_use: bool = False  # Its frames have been read since they were last tidied.
-    _estimates: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """One rank. Once it has left its node's roster, it stays as it was."""
+
+    __slots__ = (
+        *("_frames", "_version", "communicates", "first_heard_at", "followed_since", "has_stepped"),
+        *("home", "is_stage", "known_progress", "node", "pid", "position", "unheard"),
+    )
+
+    def __init__(self, home: Node, position: int, since: float, now: float) -> None:
+        self.move(home, position)
+        self.node, self.pid, self.first_heard_at = home.name, self.member.pid, now
+        self.has_stepped = self.communicates = False
+        self.is_stage = False  # Of a pipeline, so its work need not be like its peers'.
+        self.followed_since = math.inf  # Its first step since it was last unheard.
+        self.unheard = 0.0, since  # Covers the gaps since it last stepped.
+        self.known_progress = Progress()
+        self._frames: list[Frame] = []
+        self._version: int | None = -1
+
+    def move(self, home: Node, position: int) -> None:
+        self.home, self.position = home, position
+
+    def leave(self, *, keeps_frames: bool) -> None:
+        self.home.read_progress()
+        self._frames, self._version = self.frames if keeps_frames else [self.latest], None
 
     @property
-    def is_stage(self) -> bool:
-        """Of a pipeline, so its work need not be like its peers'."""
-        return self.progress.has_used_point_to_point
+    def member(self) -> Member:
+        return self.home.roster.members[self.position]
+
+    @property
+    def latest(self) -> Frame:
+        return Frame.of(self.home.latest, self.position)
+
+    @property
+    def frames(self) -> list[Frame]:
+        history = self.home.history
+        if self._version not in (None, history.version):
+            earlier = history.frames(self.node, self.pid, self.home.latest.end)
+            self._frames, self._version = [*earlier, self.latest], history.version
+        return self._frames
+
+    @property
+    def latest_steps(self) -> Frame | None:
+        """Its latest frame that has any."""
+        for part in reversed(self.home.stepped_parts):
+            position = part.roster.positions.get(self.pid)
+            if position is not None and (frame := Frame.of(part, position)).kind:
+                return frame
+        return next((frame for frame in reversed(self.frames) if frame.kind), None)
+
+    @property
+    def progress(self) -> Progress:
+        self.home.read_progress()
+        return self.known_progress
+
+    @property
+    def has_exited(self) -> bool:
+        return self.known_progress.exit is not None  # Events are never left unread.
+
+    @property
+    def number(self) -> int:
+        """Its rank, or 0 where it has none."""
+        return self.member.rank or 0
+
+    @property
+    def heard_at(self) -> float:
+        return self.home.heard_at
+
+    @property
+    def heard_until(self) -> float:
+        """The end of its latest frame."""
+        return self.home.latest.end
 
     @property
     def has_peers(self) -> bool:
         """Of one that was never seen to work, only its environment can tell."""
-        is_unknown = bool(self.progress.stall or self.progress.exit) and not self.has_stepped
-        return self.communicates or (is_unknown and self.latest.world_size > 1)
+        if self.communicates or self.has_stepped or self.member.world_size <= 1:
+            return self.communicates
+        return bool(self.progress.stall or self.progress.exit)
 
     @property
     def culprit(self) -> Culprit:
-        rank = self.latest
-        number = rank.rank if rank.HasField("rank") else None
-        return Culprit(rank=number, pod=rank.pod or None, node=self.node, pid=self.pid)
+        member = self.member
+        return Culprit(rank=member.rank, pod=member.pod or None, node=self.node, pid=self.pid)
 
     @property
     def gpu(self) -> str | None:
         """The UUID of the one on which it holds most memory."""
-        name = gpu.IN_USE.name
-        frames = (f for f in self.frames[: -_FRAMES_WITH_GPU - 1 : -1] if f.mentions(name.encode()))
-        return next((subject for frame in frames for subject, _ in frame.readings(name)), None)
+        frames = self.frames[: -_FRAMES_WITH_GPU - 1 : -1]
+        return next((uuid for frame in frames for uuid, _ in frame.readings(gpu.IN_USE.name)), None)
 
     def events(self, signal: Signal) -> Iterator[tuple[float, Event]]:
         for frame in self.frames:
             for event in frame.events(signal.name):
                 yield frame.time(event.at_ns), event
 
-    def add(self, window: Window, rank: Rank, data: bytes, offset: float, now: float) -> None:
-        """`data` is the rank, serialised."""
-        start, end = window.start_ns / SECOND_NS + offset, window.end_ns / SECOND_NS + offset
-        if frames := self.frames:
-            if frames[-1].offset - offset > _CLOCK_STEP:
-                # Only those that now lie ahead: the rest are the healthy past that causes need.
-                frames[:] = [frame for frame in frames if frame.end < start + _CLOCK_STEP]
-            elif start - frames[-1].end > _LONGEST_GAP:
-                is_same_pause = self.followed_since == math.inf and self.has_stepped
-                since = self.unheard[0] if is_same_pause else frames[-1].end
-                self.followed_since, self.unheard = math.inf, (since, start)
-        else:
-            self.unheard = 0.0, start
-        if sums := sums_of(rank.steps[:], window.end_ns, offset):
-            self.followed_since, self.has_stepped = min(self.followed_since, end), True
-            self.stepped_from = sums[-1].start
-        wanted = _read_at_once()
-        readings = [(s, r) for r in rank.measurements.readings[:] if (s := r.signal) in wanted]
-        blocked = self._blocked(readings, end)
-        packed, load = lz4.block.compress(data), self.node_loads.load(rank, readings, start, end)
-        frames.append(Frame(start, end, offset, packed, window, sums, blocked, load))
-        self.latest, self.heard_at = rank, now
-        self.clues.note(readings, end)
-        self.progress.update(frames[-1], rank, readings)
-        if not self.communicates:
-            self.communicates = bool(rank.collectives or rank.groups) or any(s.wait for s in sums)
 
-    def _blocked(self, readings: Sequence[tuple[str, Reading]], at: float) -> float:
-        """Seconds of a window. A sampled wait's last estimate stands in until the next look."""
-        blocking, estimates, exact, estimated, spun = _blocking(), self._estimates, 0.0, 0.0, 0.0
-        for signal, reading in readings:
-            if signal in blocking and math.isfinite(reading.value):
-                exact += reading.value * (not reading.estimated)
-                estimates[signal] = at, reading.value * reading.estimated
-            elif signal == cuda.SPIN_WAIT.name and math.isfinite(reading.value):
-                spun = reading.value
-        for seen_at, seconds in estimates.values():
-            if 0 <= at - seen_at < _ESTIMATE_SECONDS:
-                estimated += seconds
-        # Probes see the same waits as the samples do, and also those in which a thread sleeps.
-        return max(spun, exact if 2 * spun > estimated else exact + estimated)
+class Ranks(list[Trail]):
+    """Those of a cohort that step, with what is asked of them all at once. It never changes."""
 
-    def keep(self, *spans: tuple[float, float]) -> None:
-        """Drops the frames outside these spans, but never the latest. Most lie in the first."""
-        (since, until), *others = spans
-        older = [(start, end) for start, end in others if start < since or end > until]
-        *frames, latest = self.frames
-        self.frames = [
-            frame
-            for frame in frames
-            if (frame.end > since and frame.start < until) or _overlaps(frame, older)
-        ]
-        self.frames.append(latest)
-        if not self.is_in_use:
-            for frame in self.frames:
-                frame.opened = frame.window.opened = None
-        self.is_in_use = False
+    def __init__(self, trails: Iterable[Trail]) -> None:
+        super().__init__(trails)
+        self._memo: dict[object, object] = {}
 
+    @cached_property
+    def columns(self) -> Indices:
+        return np.array([trail.home.columns.item(trail.position) for trail in self], np.intp)
 
-def _overlaps(frame: Frame, spans: list[tuple[float, float]]) -> bool:
-    for start, end in spans:  # noqa: SIM110 - A generator takes four times as long.
-        if frame.end > start and frame.start < end:
-            return True
-    return False
+    @cached_property
+    def numbers(self) -> Indices:
+        return np.array([trail.member.rank or 0 for trail in self], np.intp)
+
+    @cached_property
+    def positions(self) -> dict[Trail, int]:
+        return {trail: position for position, trail in enumerate(self)}
+
+    @cached_property
+    def by_node(self) -> dict[str, list[Trail]]:
+        nodes: dict[str, list[Trail]] = {}
+        for trail in self:
+            nodes.setdefault(trail.node, []).append(trail)
+        return nodes
+
+    @cached_property
+    def _homes(self) -> list[tuple[Node, int]]:
+        return [(own[0].home, len(own)) for own in self.by_node.values()]
+
+    @cached_property
+    def by_number(self) -> dict[int, Trail]:
+        return {trail.number: trail for trail in self}
+
+    @cached_property
+    def gpus(self) -> int:
+        return gpus_of(self)
+
+    @cached_property
+    def has_stages(self) -> bool:
+        return any(trail.is_stage for trail in self)
+
+    def remembered(self, key: object, work_out: Callable[[], _Result]) -> _Result:
+        """For what comes from a baseline, and is asked for at every sample of a slowdown."""
+        if key not in self._memo:
+            self._memo = dict(list(self._memo.items())[-_MOST_REMEMBERED:]) | {key: work_out()}
+        return cast(_Result, self._memo[key])
+
+    @property
+    def is_on_gpus(self) -> bool:
+        return any(trail.home.latest.states.on_gpu for trail in self[:8])
+
+    def heard(self, at: float) -> int:
+        """A rank whose agent has stopped stays in its cohort for some seconds."""
+        since = at - _LATE_SECONDS
+        return sum([count for node, count in self._homes if node.latest.end > since])
+
+    def lacks_some(self, at: float) -> bool:
+        return self[0].communicates and self.heard(at) < self[0].member.world_size
+
+    def excerpt(self, spans: Spans, most: int | None = None) -> Excerpt:
+        return self[0].home.history.excerpt(self.columns, spans, most)
 
 
 def gpus_of(ranks: Sequence[Trail]) -> int:
     """One per rank, counting those on nodes that are not heard from."""
     if not ranks[0].has_peers:
         return 1
-    return max(len(ranks), *(trail.latest.world_size for trail in ranks))
+    return max(len(ranks), *(trail.member.world_size for trail in ranks))
 
 
-def heard(ranks: Iterable[Trail], at: float) -> list[Trail]:
-    """A rank whose agent has stopped stays in its cohort for some seconds."""
-    return [trail for trail in ranks if trail.frames[-1].end > at - _LATE_SECONDS]
+def is_heard(trail: Trail, at: float) -> bool:
+    return trail.heard_until > at - _LATE_SECONDS

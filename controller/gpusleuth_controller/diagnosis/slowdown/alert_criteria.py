@@ -1,11 +1,10 @@
 """Decides whether steps that look slow are worth a finding yet. Better evidence needs less time."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from gpusleuth_controller.diagnosis.cases import Depth
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.trails import Ranks
 from gpusleuth_controller.diagnosis.slowdown import unexplained
 from gpusleuth_controller.diagnosis.slowdown.detect import SPIKE_SECONDS, Detector
 from gpusleuth_controller.diagnosis.slowdown.explain import (
@@ -50,7 +49,7 @@ def _is_plain(verdict: Verdict) -> bool:
 
 
 def verdict_to_open(
-    slowdown: Slowdown, detector: Detector, kind: int, ranks: Sequence[Trail], bar: Sensitivity
+    slowdown: Slowdown, detector: Detector, kind: int, ranks: Ranks, bar: Sensitivity
 ) -> Verdict | None:
     verdict = _verdict_above_the_bar(slowdown, detector, kind, ranks, bar)
     return None if verdict and (_will_pass(verdict) or rests_on_one_sample(verdict)) else verdict
@@ -62,7 +61,7 @@ def _will_pass(verdict: Verdict) -> bool:
 
 
 def _verdict_above_the_bar(
-    slowdown: Slowdown, detector: Detector, kind: int, ranks: Sequence[Trail], bar: Sensitivity
+    slowdown: Slowdown, detector: Detector, kind: int, ranks: Ranks, bar: Sensitivity
 ) -> Verdict | None:
     shape = slowdown.shape
     # The first sample may have begun healthy.

@@ -5,12 +5,11 @@ cohort of its own.
 """
 
 import math
-from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of, heard
+from gpusleuth_controller.diagnosis.history.trails import Ranks, is_heard
 from gpusleuth_controller.diagnosis.incidents import MILD, Incident
 from gpusleuth_controller.diagnosis.slowdown import unexplained
 from gpusleuth_controller.diagnosis.slowdown.alert_criteria import (
@@ -67,7 +66,7 @@ class Cohort(msgspec.Struct):
         self,
         kind: int,
         sample: Sample,
-        ranks: Sequence[Trail],
+        ranks: Ranks,
         now: float,
         bar: Sensitivity = SENSITIVITIES["normal"],
     ) -> Finding | None:
@@ -78,9 +77,9 @@ class Cohort(msgspec.Struct):
         if detector.is_young:
             gap = max(sample.wait_gap, wait_gap(sample, ranks))
             sample = replace(sample, held=held_share(sample, kind, ranks), wait_gap=gap)
-        detector.is_on_gpus = ranks[0].frames[-1].load is not None
+        detector.is_on_gpus = ranks.is_on_gpus
         detector.add(sample)
-        if len(heard(ranks, sample.end)) < ranks[0].latest.world_size * ranks[0].communicates:
+        if ranks.lacks_some(sample.end):
             detector.unheard_at = sample.end
         if self.incident is None:
             return self._look_for_incident(kind, ranks, now, bar)
@@ -119,14 +118,14 @@ class Cohort(msgspec.Struct):
             *(s for r in references for s in r.spans or [(r.start, r.end)]),
         ]
 
-    def _status(self, verdict: Verdict, ranks: Sequence[Trail]) -> Status:
+    def _status(self, verdict: Verdict, ranks: Ranks) -> Status:
         is_uneven = verdict.case.slowdown.shape is Shape.SPIKES
         is_server = self.detectors.keys() == {Step.INFERENCE}
         symptom = Symptom.TAIL_LATENCY if is_uneven or is_server else Symptom.SLOWDOWN
         return status_of(verdict, symptom, len(ranks))
 
     def _look_for_incident(
-        self, kind: int, ranks: Sequence[Trail], now: float, bar: Sensitivity
+        self, kind: int, ranks: Ranks, now: float, bar: Sensitivity
     ) -> Finding | None:
         detector = self.detectors[kind]
         is_young = not any(d.is_ready for d in self.detectors.values() if d is not detector)
@@ -134,7 +133,7 @@ class Cohort(msgspec.Struct):
             if verdict := verdict_to_open(slowdown, detector, kind, ranks, bar):
                 name = resource_name(self.job.name, self.job.uid, self.key, round(slowdown.start))
                 finding = Finding(name, self.job, self._status(verdict, ranks))
-                self.incident = Incident.open(finding, slowdown, kind, gpus_of(ranks), now)
+                self.incident = Incident.open(finding, slowdown, kind, ranks.gpus, now)
                 self.incident.comes_and_goes = self._is_relapse(verdict, now)
                 if slowdown.shape is Shape.FROM_BIRTH:  # What it has learned so far was sick.
                     self.detectors[kind] = Detector(recent=list(slowdown.samples))
@@ -152,7 +151,7 @@ class Cohort(msgspec.Struct):
         return sum(cause is verdict.cause for _, cause in spells) >= 2
 
     def _follow(
-        self, incident: Incident, ranks: Sequence[Trail], now: float, bar: Sensitivity
+        self, incident: Incident, ranks: Ranks, now: float, bar: Sensitivity
     ) -> Finding | None:
         detector = self.detectors[incident.kind]
         if incident.shape is Shape.SPIKES and detector.is_steadily_slow():
@@ -176,16 +175,16 @@ class Cohort(msgspec.Struct):
                 goes_on = goes_on or (incident.is_unchanged(slowdown) and not is_elsewhere)
             is_superseded = bool(goes_on) and (is_elsewhere or incident.is_another(status))
             if goes_on and not is_superseded:
-                return incident.goes_on(slowdown, status, gpus_of(ranks), now)
+                return incident.goes_on(slowdown, status, ranks.gpus, now)
         if not is_superseded and (unseen := _goes_on_without_peers(incident, detector)):
-            return incident.goes_on(unseen, incident.finding.status, gpus_of(ranks), now)
+            return incident.goes_on(unseen, incident.finding.status, ranks.gpus, now)
         # Between two spikes a job looks healthy, so time in which nobody looked shows nothing.
         since = detector.seen_since(incident.slow_until) if shape is Shape.SPIKES else 0.0
         if not incident.has_recovered(slowdown.end, is_superseded=is_superseded, seen_since=since):
             return None
         return None if self._goes_on_in_spikes(incident, ranks) else self.close(now)
 
-    def _goes_on_in_spikes(self, incident: Incident, ranks: Sequence[Trail]) -> bool:
+    def _goes_on_in_spikes(self, incident: Incident, ranks: Ranks) -> bool:
         """The first two of a series can pass for a faint slowdown."""
         detector, known = self.detectors[incident.kind], incident.finding.status
         if incident.shape is not Shape.DRIFT or not (spikes := detector.repeated_spikes()):
@@ -198,12 +197,12 @@ class Cohort(msgspec.Struct):
 
 
 def _with_ranks_unheard(
-    known: Status, status: Status, verdict: Verdict, ranks: Sequence[Trail]
+    known: Status, status: Status, verdict: Verdict, ranks: Ranks
 ) -> tuple[Status, bool]:
     """What an open finding should say, and whether the slowness is now another incident's."""
-    nodes = {trail.node for trail in heard(ranks, verdict.case.slowdown.end)}
     node, charge = known.culprit.node, verdict.charge
-    is_unheard = bool(node) and node not in nodes
+    its, end = ranks.by_node.get(node or ""), verdict.case.slowdown.end
+    is_unheard = bool(node) and not (its and is_heard(its[0], end))
     is_of_another = verdict.case.trail.node != node  # The evidence may reach back to its own.
     is_proven = bool(charge and charge.is_measured and charge.is_local)
     if known.cause is Cause.UNKNOWN:  # Its culprit stood out only beside its peers.

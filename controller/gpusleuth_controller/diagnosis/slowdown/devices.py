@@ -1,24 +1,25 @@
 """Compares a slowed job's GPUs with their own past: which is late, and which were kept busy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
-from statistics import fmean, median
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gpusleuth_controller.diagnosis.groups.lateness import (
-    Part,
-    Shift,
+    Parts,
+    Shifts,
+    Values,
     all_wait,
     arriving_last,
     computing_parts,
     even_parts,
     parts_outside,
 )
-from gpusleuth_controller.diagnosis.groups.loads import Load
-from gpusleuth_controller.diagnosis.history.frames import Frame
-from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.trails import Ranks
+from gpusleuth_controller.diagnosis.history.windows import Excerpt, Floats, Spans
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATION, Shape, Slowdown
 from gpusleuth_core.signals import Signal, gpu, nccl, steps
@@ -29,28 +30,36 @@ _BREAK, _WINDOWS_AVERAGED = 1.0, 4
 _RESOLUTION = 0.006  # A reading is sent again only once it has moved by 2%.
 _STARVED, _LESS_BUSY = 0.5, 0.15  # Of the lost time.
 _POWER_SAVED = 0.7  # By a GPU that only waits in a collective.
-_Spans = Sequence[tuple[float, float]]
+_MOST_WINDOWS, _MOST_MEDIANS = 48, 1024
+_Counts = NDArray[np.intp]
 
 
 class Gauge(NamedTuple):
     signal: Signal
-    of: Callable[[Frame, Load], float | None]
+    of: Callable[[Excerpt], Floats]
     # A window that ends this long after the onset has nothing from before it. Nodes read at
     # different moments, so a reading that is partly old would set its node apart.
     lag: float
-    parts: Callable[[Mapping[int, Shift], float], dict[int, Part]]
+    parts: Callable[[Shifts, float], Parts | None]
     fewest_windows: int = 2
 
 
-def _forward_share(frame: Frame, load: Load) -> float | None:
-    return frame.sums[-1].forward / frame.sums[-1].period if frame.sums else None
+def _forward_share(excerpt: Excerpt) -> Floats:
+    period = excerpt["period"]
+    period[period <= 0] = np.nan
+    return excerpt["forward"] / period
 
 
-TIMING = Gauge(nccl.DEVICE_TIME, lambda _, load: load.collective_share, 0.7, parts_outside)
-ACTIVITY = Gauge(gpu.SM_ACTIVITY, lambda _, load: load.sm_activity, 0.8, computing_parts)
-POWER = Gauge(gpu.POWER, lambda _, load: load.power, 1.3, computing_parts)
+TIMING = Gauge(nccl.DEVICE_TIME, lambda each: each["collective_share"], 0.7, parts_outside)
+ACTIVITY = Gauge(gpu.SM_ACTIVITY, lambda each: each["sm_activity"], 0.8, computing_parts)
+POWER = Gauge(gpu.POWER, lambda each: each["power"], 1.3, computing_parts)
 DRAIN = Gauge(steps.FORWARD, _forward_share, 0.7, even_parts, fewest_windows=7)  # Hosts are noisy.
-_USE = Gauge(gpu.UTILIZATION, lambda _, load: load.utilization, 1.0, parts_outside)
+_USE = Gauge(gpu.UTILIZATION, lambda each: each["utilization"], 1.0, parts_outside)
+
+
+class Shift(NamedTuple):
+    before: float
+    during: float
 
 
 class Late(NamedTuple):
@@ -60,33 +69,71 @@ class Late(NamedTuple):
     others: Shift  # Of a typical one.
 
 
-_Reading = tuple[Gauge, dict[int, Shift], dict[int, Part]]
+_Reading = tuple[Gauge, Shifts, Parts]
 
 
-def _late_by(gauge: Gauge, shifts: dict[int, Shift], parts: dict[int, Part]) -> dict[int, Late]:
+def _late_by(gauge: Gauge, shifts: Shifts, parts: Parts) -> dict[int, Late]:
     if not (last := arriving_last(parts)):
         return {}
-    others = [shift for position, shift in shifts.items() if position not in last]
-    typical = Shift(*map(median, zip(*others, strict=True)))
-    return {i: Late(gauge, parts[i].share, shifts[i], typical) for i in last}
+    typical = Shift(*(float(np.median(np.delete(each, last))) for each in shifts[:2]))
+    owns = (Shift(shifts.before.item(n), shifts.during.item(n)) for n in last)
+    return {
+        n: Late(gauge, parts.share.item(n), own, typical) for n, own in zip(last, owns, strict=True)
+    }
 
 
-def _values(frames: Sequence[Frame], gauge: Gauge, spans: _Spans) -> list[float]:
-    inside = (frame for frame in frames if any(a <= frame.end <= b for a, b in spans))
-    return [value for f in inside if f.load and (value := gauge.of(f, f.load)) is not None]
+def _means(values: Floats) -> tuple[Values, _Counts]:
+    """Of each rank's known values, and how many those are."""
+    is_known = np.isfinite(values)
+    counts = is_known.sum(axis=0)
+    return values.sum(axis=0, where=is_known) / np.where(counts > 0, counts, np.nan), counts
 
 
-def _running_means(values: Sequence[float], count: int) -> list[float]:
-    count, sums = min(count, len(values) // 2), [0.0, *accumulate(values)]
-    return [(later - earlier) / count for earlier, later in zip(sums, sums[count:], strict=False)]
+def _medians(values: Values, counts: _Counts) -> Values:
+    """Of [rank, window], in which each rank has so many that are known."""
+    ordered, ranks = np.sort(values, axis=1), np.arange(len(values))
+    return np.asarray((ordered[ranks, (counts - 1).clip(0) // 2] + ordered[ranks, counts // 2]) / 2)
 
 
-def _shift(before: Sequence[float], during: Sequence[float]) -> Shift:
-    """A step's phases beat against the windows, and the edges of a healthy spell are not clean."""
-    usual = median(_running_means(before, _WINDOWS_AVERAGED))
-    deviations = [abs(mean - usual) for mean in _running_means(before, len(during))]
-    noise = max(SIGMA_PER_DEVIATION * median(deviations), _RESOLUTION * usual)
-    return Shift(usual, fmean(during), noise)
+def _running_means(values: Floats, lengths: _Counts) -> tuple[Values, _Counts]:
+    """By [rank, window], over so many of each rank's known values. And how many each has."""
+    is_known = np.isfinite(values.T)
+    counts = is_known.sum(axis=1)
+    sums = np.full((len(counts), len(values) + 2), np.nan, np.float32)
+    sums[:, 1:][np.arange(len(values) + 1) < counts[:, None]] = values.T[is_known]
+    sums[:, 0] = 0
+    sums, lengths = sums.cumsum(axis=1), np.minimum(lengths, counts // 2).clip(1)
+    means = np.full(sums.shape, np.nan, np.float32)
+    for length in np.flatnonzero(np.bincount(lengths)).tolist():
+        own = sums[some := lengths == length]
+        means[some, :-length] = (own[:, length:] - own[:, :-length]) / length
+    return means, (counts - lengths + 1).clip(0)
+
+
+class _Past:
+    """A gauge's healthy windows. A step's phases beat against them, and their edges are unclean."""
+
+    def __init__(self, values: Floats) -> None:
+        self._values = values
+        self._means, self.counts = _means(values)
+
+    def shifts(self, during: Values, lengths: _Counts) -> Shifts:
+        """From means over so many windows. Of many ranks, only the odd need medians of their own."""
+        some = np.arange(len(during))
+        if len(some) > _MOST_MEDIANS:
+            order = np.argsort(np.nan_to_num(during - self._means))
+            ends = order[: _MOST_MEDIANS // 4], order[-_MOST_MEDIANS // 4 :]
+            some = np.concatenate([some[:: 2 * len(some) // _MOST_MEDIANS], *ends])
+        values = self._values[:, some]
+        usual = _medians(*_running_means(values, np.full(len(some), _WINDOWS_AVERAGED)))
+        means, counts = _running_means(values, lengths[some])
+        deviations = _medians(abs(means - usual[:, None]), counts)
+        own = np.maximum(SIGMA_PER_DEVIATION * deviations, _RESOLUTION * usual)
+        if len(during) <= _MOST_MEDIANS:
+            return Shifts(usual, during, own)
+        before, noise = self._means.copy(), np.full(len(during), np.median(np.nan_to_num(own)))
+        before[some], noise[some] = usual, own
+        return Shifts(before, during, noise)
 
 
 @dataclass
@@ -94,45 +141,63 @@ class Devices:
     """Ranks are known by their positions."""
 
     slowdown: Slowdown
-    ranks: Sequence[Trail]
+    ranks: Ranks
     doubts_stages: bool = False  # A stage's GPU may be busy with a receive that was posted early.
 
-    def _shifts(self, gauge: Gauge) -> dict[int, Shift]:
-        slowdown, healthy = self.slowdown, self.slowdown.reference
-        onset = min(slowdown.since, slowdown.start)
-        longest = max(_LONGEST_LOOK, 2 * slowdown.pace, slowdown.seconds)
-        now = [(max(onset + gauge.lag, slowdown.end - longest), slowdown.end + 1)]
+    def _healthy_spans(self, gauge: Gauge) -> Spans:
+        healthy = self.slowdown.reference
         spans = healthy.spans or ((healthy.start, healthy.end),)
         ends = 0.0, *(end for _, end in spans)  # After a break, readings hold what came before.
-        then = [
-            (a + gauge.lag * (a - end > _BREAK), b)
-            for (a, b), end in zip(spans, ends, strict=False)
-        ]
-        shifts = {}
-        for position, trail in enumerate(self.ranks):
-            if len(during := _values(trail.frames, gauge, now)) < gauge.fewest_windows:
-                continue
-            before = during if self._has_no_past else _values(trail.frames, gauge, then)
-            if len(before) >= _FEWEST_HEALTHY:
-                shifts[position] = _shift(before, during)
+        pairs = zip(spans, ends, strict=False)
+        return tuple((a + gauge.lag * (a - end > _BREAK), b) for (a, b), end in pairs)
+
+    def _values(self, gauge: Gauge, spans: Spans) -> Floats:
+        return gauge.of(self.ranks.excerpt(spans, _MOST_WINDOWS))
+
+    def _shifts(self, gauge: Gauge, *, of_all: bool) -> Shifts | None:
+        """NaN for a rank that has too few readings."""
+        slowdown = self.slowdown
+        onset = min(slowdown.since, slowdown.start)
+        longest = max(_LONGEST_LOOK, 2 * slowdown.pace, slowdown.seconds)
+        now = self._values(
+            gauge, [(max(onset + gauge.lag, slowdown.end - longest), slowdown.end + 1)]
+        )
+        during, counts = _means(now)
+        is_known = counts >= gauge.fewest_windows
+        if not (is_known.all() if of_all else is_known.any()):
+            return None
+        if self._has_no_past:
+            past = _Past(now)
+        else:
+            spans = self._healthy_spans(gauge)
+            past = self.ranks.remembered((gauge, spans), lambda: _Past(self._values(gauge, spans)))
+        is_known &= past.counts >= _FEWEST_HEALTHY
+        if not (is_known.all() if of_all else is_known.any()):
+            return None
+        shifts = past.shifts(np.where(is_known, during, np.nan), counts)
         return self._beside_peers(gauge, shifts) if self._has_no_past else shifts
 
     @property
     def _has_no_past(self) -> bool:
         return self.slowdown.shape is Shape.FROM_BIRTH
 
-    def _beside_peers(self, gauge: Gauge, shifts: dict[int, Shift]) -> dict[int, Shift]:
+    def _beside_peers(self, gauge: Gauge, shifts: Shifts) -> Shifts | None:
         """With nobody to wait for, every GPU would be as busy as the busiest."""
-        if gauge in (POWER, DRAIN) or not shifts or any(trail.is_stage for trail in self.ranks):
-            return {}
-        best = (min if gauge is TIMING else max)(shift.during for shift in shifts.values())
-        return {position: shift._replace(before=best) for position, shift in shifts.items()}
+        if gauge in (POWER, DRAIN) or self.ranks.has_stages:
+            return None
+        best = (np.nanmin if gauge is TIMING else np.nanmax)(shifts.during)
+        return shifts._replace(before=np.full_like(shifts.during, best))
 
     def _read(self, *gauges: Gauge) -> list[_Reading]:
         """Those that every GPU has: one that is not measured may be the late one."""
-        shifts = ((gauge, self._shifts(gauge)) for gauge in gauges)
-        whole = [(g, s) for g, s in shifts if len(s) >= max(gpus_of(self.ranks), 2)]
-        return [(gauge, each, gauge.parts(each, self.slowdown.ratio)) for gauge, each in whole]
+        if len(self.ranks) < max(self.ranks.gpus, 2):
+            return []
+        return [
+            (gauge, shifts, parts)
+            for gauge in gauges
+            if (shifts := self._shifts(gauge, of_all=True))
+            if (parts := gauge.parts(shifts, self.slowdown.ratio))
+        ]
 
     @cached_property
     def _readings(self) -> list[_Reading]:
@@ -144,7 +209,7 @@ class Devices:
         named = [late for reading in self._readings if (late := _late_by(*reading))]
         if named:
             return {} if any(named[0].keys().isdisjoint(each) for each in named) else named[0]
-        if self.waiting_by is not POWER or any(trail.is_stage for trail in self.ranks):
+        if self.waiting_by is not POWER or self.ranks.has_stages:
             return {}
         return next((late for r in self._read(DRAIN) if len(late := _late_by(*r)) == 1), {})
 
@@ -154,62 +219,66 @@ class Devices:
         return next((gauge for gauge, _, parts in self._readings[:1] if all_wait(parts)), None)
 
     @cached_property
-    def _use(self) -> dict[int, Shift]:
-        return self._shifts(_USE)
+    def _use(self) -> Shifts:
+        unknown = np.full(len(self.ranks), np.nan)
+        return self._shifts(_USE, of_all=False) or Shifts(unknown, unknown, unknown)
 
     @cached_property
-    def _idle(self) -> dict[int, Part]:
+    def _idle(self) -> Parts:
         return parts_outside(self._use, self.slowdown.ratio)
 
     def was_starved(self, position: int) -> bool:
         """Its GPU had nothing to run for some of the lost time. A slow one is never less busy."""
-        idle = self._idle.get(position)
-        return idle is not None and idle.share > max(_LESS_BUSY, 2 * idle.noise)
+        share, noise = self._idle
+        return bool(share[position] > max(_LESS_BUSY, 2 * noise[position]))
 
     def awaits_use(self, position: int) -> bool:
         """Its use is measured, but lags, and has yet to show the slowdown."""
-        load = self.ranks[position].frames[-1].load
-        return bool(load and load.utilization is not None) and position not in self._use
+        load = self.ranks[position].latest.load
+        return bool(load and load.utilization is not None and np.isnan(self._use.during[position]))
 
     def idle_share(self, position: int) -> float:
         """Of all the time, and not only the lost."""
-        return 1 - self._use[position].during if position in self._use else 0.0
+        return float(np.nan_to_num(1 - self._use.during[position]))
 
     def was_kept_busy(self, position: int) -> bool:
         """Then its host delays nobody."""
+        share, noise = self._idle
         is_doubted = self.doubts_stages and self.ranks[position].is_stage
-        if is_doubted or (idle := self._idle.get(position)) is None:
-            return False
-        return idle.share + 2 * idle.noise < _STARVED
+        return not is_doubted and bool(share[position] + 2 * noise[position] < _STARVED)
 
     def suspects(self, slower_hosts: Sequence[int]) -> list[int]:
         """Given the ranks whose own time on the host stands out."""
-        return list(self.late) or [i for i in slower_hosts if not self.was_kept_busy(i)]
+        return list(self.late) or [n for n in slower_hosts if not self.was_kept_busy(n)]
 
 
-def devices_of(slowdown: Slowdown, ranks: Sequence[Trail]) -> Devices | None:
-    has_gpus = any(trail.frames[-1].load for trail in ranks[:8])
-    return Devices(slowdown, ranks) if has_gpus and slowdown.ratio > 1 else None
+def devices_of(slowdown: Slowdown, ranks: Ranks) -> Devices | None:
+    return Devices(slowdown, ranks) if ranks.is_on_gpus and slowdown.ratio > 1 else None
 
 
-def wait_gap(sample: Sample, ranks: Sequence[Trail]) -> float:
+def wait_gap(sample: Sample, ranks: Ranks) -> float:
     """By what share of a step the other GPUs waited longer than one. It needs no healthy past."""
-    if len(ranks) < 2 or not ranks[0].frames[-1].load or any(t.is_stage for t in ranks):
+    if len(ranks) < 2 or not ranks.is_on_gpus or ranks.has_stages:
         return 0.0
+    excerpt = ranks.excerpt([(max(sample.start, sample.end - _LONGEST_LOOK), sample.end + 1)])
 
-    def means(gauge: Gauge) -> list[float]:
-        each = [_values(t.frames[-8:], gauge, [(sample.start, sample.end + 1)]) for t in ranks]
-        return list(map(fmean, each)) if all(each) else []
+    def means(gauge: Gauge) -> Values | None:
+        levels, counts = _means(gauge.of(excerpt))
+        return levels if counts.all() else None
 
-    def lead(levels: list[float], position: int) -> float:
-        others = levels[:position] + levels[position + 1 :]
-        return 1 - median(others) / levels[position] if levels and levels[position] else 0.0
+    def others(levels: Values, position: np.intp) -> float:
+        return float(np.median(np.delete(levels, position)))
 
-    waits, use, activity = means(TIMING), sorted(means(_USE)), means(ACTIVITY)
-    starved = median(use[1:]) - use[0] if use else 0.0
-    if not waits:
-        return max(starved, lead(activity, activity.index(max(activity))) if activity else 0.0)
+    def lead(levels: Values | None, position: np.intp) -> float:
+        if levels is None or not levels[position]:
+            return 0.0
+        return 1 - others(levels, position) / levels.item(position)
+
+    waits, use, activity = means(TIMING), means(_USE), means(ACTIVITY)
+    starved = 0.0 if use is None else others(use, use.argmin()) - float(use.min())
+    if waits is None:
+        return max(starved, 0.0 if activity is None else lead(activity, activity.argmax()))
     # Overlapped collectives each wait out the same small lag, while the GPU goes on computing.
-    last = waits.index(min(waits))
-    unused = lead(activity, last) if activity else lead(means(POWER), last) / _POWER_SAVED
-    return min(median(sorted(waits)[1:]) - waits[last], max(starved, unused, 0), 0.99)
+    last = waits.argmin()
+    unused = lead(means(POWER), last) / _POWER_SAVED if activity is None else lead(activity, last)
+    return min(others(waits, last) - float(waits[last]), max(starved, unused, 0), 0.99)

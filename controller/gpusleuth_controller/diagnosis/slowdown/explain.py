@@ -11,14 +11,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth, culprit_in_common
-from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Trail, heard
+from gpusleuth_controller.diagnosis.history.trails import Ranks
 from gpusleuth_controller.diagnosis.slowdown.devices import Devices, devices_of
 from gpusleuth_controller.diagnosis.slowdown.links import SETTLED_SECONDS
-from gpusleuth_controller.diagnosis.slowdown.locate import suspects_among
+from gpusleuth_controller.diagnosis.slowdown.locate import FEW_RANKS
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
-from gpusleuth_controller.diagnosis.slowdown.screening import Shortlist, own_times, shortlist
-from gpusleuth_controller.diagnosis.slowdown.slowdowns import Shape, Slowdown
+from gpusleuth_controller.diagnosis.slowdown.shortlist import shortlist
+from gpusleuth_controller.diagnosis.slowdown.slowdowns import Slowdown
 from gpusleuth_core.findings import Alternative, Cause, Culprit
 from gpusleuth_core.plugins import modules_in
 
@@ -28,7 +27,6 @@ _SURVIVING_PART = 1 / 3  # Of what a cause accounts for.
 _GRAVE = 0.2  # Of a usual step.
 _FAINTER = 0.25
 _OTHERS_EXAMINED = 3
-_EXAMINED_IN_FULL = 4
 _FELT_BY_ALL = (Cause.NIC_CONTENTION, Cause.NETWORK_FAULT)
 SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
 _OF_THE_HOST = (*SLOW_THE_LOADER, Cause.CPU_INTERFERENCE, Cause.DATA_LOADER_STALL, Cause.PYTHON_GC)
@@ -56,13 +54,15 @@ class Verdict(NamedTuple):
 
 
 @cache
-def _examiners(only_with_clues: bool) -> list[_Examiner]:
+def _examiners(only_indicated: bool) -> list[_Examiner]:
     modules = modules_in("gpusleuth_controller.diagnosis.slowdown.causes")
-    return [each.examine for each in modules if hasattr(each, "CLUES") or not only_with_clues]
+    return [
+        each.examine for each in modules if hasattr(each, "HAS_INDICATORS") or not only_indicated
+    ]
 
 
-def _charges(case: Case, *, only_with_clues: bool = False) -> list[Charge]:
-    return _charges_by(_examiners(only_with_clues), case)
+def _charges(case: Case, *, only_indicated: bool = False) -> list[Charge]:
+    return _charges_by(_examiners(only_indicated), case)
 
 
 def _charges_by(examiners: Sequence[_Examiner], case: Case) -> list[Charge]:
@@ -188,14 +188,12 @@ def _is_all_but_the_processor(case: Case, charge: Charge) -> bool:
 
 
 def judge_slowdown(
-    slowdown: Slowdown, kind: int, ranks: Sequence[Trail], blamed: Culprit | None = None
+    slowdown: Slowdown, kind: int, ranks: Ranks, blamed: Culprit | None = None
 ) -> Verdict:
     """`blamed` is the culprit of the open finding."""
     devices = devices_of(slowdown, ranks)
     verdict = _judge(slowdown, kind, ranks, blamed, devices)
-    if not devices or verdict.is_measured or slowdown.age < SETTLED_SECONDS:
-        return verdict
-    if not any(trail.is_stage for trail in ranks):
+    if not devices or verdict.is_measured or slowdown.age < SETTLED_SECONDS or not ranks.has_stages:
         return verdict
     # Once no GPU or link is found, a measured cause may stand against a stage whose GPU was busy.
     second = _judge(slowdown, kind, ranks, blamed, dataclasses.replace(devices, doubts_stages=True))
@@ -203,74 +201,41 @@ def judge_slowdown(
 
 
 def _judge(
-    slowdown: Slowdown,
-    kind: int,
-    ranks: Sequence[Trail],
-    blamed: Culprit | None,
-    devices: Devices | None,
+    slowdown: Slowdown, kind: int, ranks: Ranks, blamed: Culprit | None, devices: Devices | None
 ) -> Verdict:
-    needs_peer = slowdown.shape is Shape.FROM_BIRTH and not slowdown.is_held_alike
-    positions = {trail: position for position, trail in enumerate(ranks)}
-
-    def case_of(trail: Trail) -> Case:
-        return Case(trail, slowdown, kind, peer, devices=devices, position=positions[trail])
-
-    if len(ranks) > _EXAMINED_IN_FULL:
-        during = own_times(ranks, kind, slowdown.spans)
-        own = [during.get(position, 0) for position in range(len(ranks))]
-        peer = _typical(ranks, own, devices) if needs_peer else None
-        listed = shortlist(slowdown, kind, ranks, during, peer, blamed, devices)
-        return judge_some(listed, case_of, len(ranks) - len(heard(ranks, slowdown.end)))
-    stretches = (TimeRange(trail, slowdown.start, slowdown.end, kind) for trail in ranks)
-    peer = _typical(ranks, [s.own_time() or 0 for s in stretches], devices) if needs_peer else None
-    return judge(list(map(case_of, ranks)))
-
-
-def _typical(ranks: Sequence[Trail], own: Sequence[float], devices: Devices | None) -> Trail:
-    punctual = [i for i in range(len(ranks)) if not (devices and i in devices.late)]
-    return ranks[sorted(punctual, key=own.__getitem__)[(len(punctual) - 1) // 2]]
-
-
-def judge(cases: Sequence[Case]) -> Verdict:
     """Ranks that only wait are not blamed: their troubles delay nothing."""
-    for case in cases:
-        case.cohort = cases
-    suspects = suspects_among(cases)
-    for suspect in suspects:
-        suspect.stands_out = True
-    charges = [(case, charge) for case in suspects or cases for charge in _charges(case)]
-    ranks = heard((case.trail for case in cases), cases[0].slowdown.end)
-    return _settle(cases, suspects, charges, len(ranks))
-
-
-def judge_some(listed: Shortlist, case_of: Callable[[Trail], Case], unheard: int = 0) -> Verdict:
-    """The same for a job that was screened."""
-    groups = listed.suspects, listed.witnesses, listed.leads, listed.others
-    cases = {trail: case_of(trail) for trails in groups for trail in trails}
-    suspects, witnesses, leads, others = ([cases[t] for t in trails] for trails in groups)
+    listed = shortlist(slowdown, kind, ranks, blamed, devices)
+    groups, peer = (listed.suspects, listed.sampled, listed.leads, listed.others), listed.peer
+    cases = {
+        trail: Case(trail, slowdown, kind, peer, devices=devices, position=ranks.positions[trail])
+        for trails in groups
+        for trail in trails
+    }
+    suspects, sampled, leads, others = ([cases[t] for t in trails] for trails in groups)
+    is_few = len(ranks) <= FEW_RANKS
     for case in cases.values():
-        case.cohort = [*witnesses, *others, *suspects[:1]]
+        case.cohort = [*sampled, *others, *suspects[: None if is_few else 1]]
     for suspect in suspects:
         suspect.stands_out = True
     charges = [(case, charge) for case in suspects for charge in _charges(case)]
-    charges += _common_charges(witnesses)
+    charges += _common_charges(sampled) if len(leads) < len(ranks) else []
     for lead in leads:
         known = {charge.cause for case, charge in charges if case is lead}
-        found = _charges(lead, only_with_clues=not listed.is_small)
+        found = _charges(lead, only_indicated=not is_few)
         charges += [(lead, charge) for charge in found if charge.cause not in known]
-    examined = [*suspects, *others[:_OTHERS_EXAMINED]] if suspects else witnesses[:1]
-    return _settle(examined, suspects, charges, listed.ranks - unheard)
+    examined = [*suspects, *others[:_OTHERS_EXAMINED]] if suspects else sampled
+    return _settle(examined, suspects, charges, ranks.heard(slowdown.end))
 
 
-def _common_charges(witnesses: Sequence[Case]) -> list[tuple[Case, Charge]]:
+def _common_charges(sampled: Sequence[Case]) -> list[tuple[Case, Charge]]:
     """They stand for a whole job, so what only one of them suffers is chance."""
-    first = _charges(witnesses[0]) if witnesses else []
+    first = _charges(sampled[0]) if sampled else []
     if not any(charge.explained >= _SMALLEST_PART for charge in first):
         return []
-    charges = [(witnesses[0], charge) for charge in first]
-    charges += [(case, charge) for case in witnesses[1:] for charge in _charges(case)]
+    charges = [(sampled[0], charge) for charge in first]
+    charges += [(case, charge) for case in sampled[1:] for charge in _charges(case)]
     grave = Counter(k.cause for _, k in charges if k.explained >= _SMALLEST_PART)
-    return [(case, k) for case, k in charges if 2 * grave[k.cause] > len(witnesses)]
+    return [(case, k) for case, k in charges if 2 * grave[k.cause] > len(sampled)]
 
 
 def _settle(
@@ -278,7 +243,7 @@ def _settle(
 ) -> Verdict:
     """`cases` are those that were examined, of so many ranks that are heard."""
     charges.sort(key=lambda pair: _standing(pair[1]), reverse=True)
-    if lacks_ranks := ranks < cases[0].trail.latest.world_size:
+    if lacks_ranks := ranks < cases[0].trail.member.world_size:
         charges = [(c, k) for c, k in charges if not (_is_loose(k) and _waits_too(c))]
     convictions = _convictions(charges)
     if convictions:
@@ -295,7 +260,7 @@ def _settle(
         trails += [trail for trail in best.fellows if trail not in trails]
         if best.nic and case.devices:  # A node's GPUs share its ports, whichever feels it most.
             nodes = {trail.node for trail in trails}
-            trails = [trail for trail in case.devices.ranks if trail.node in nodes]
+            trails = [trail for node in sorted(nodes) for trail in case.devices.ranks.by_node[node]]
         culprit = culprit_in_common(trails)
         # Of a part of the job, what those in sight have in common means nothing.
         if best.blames_nobody or (lacks_ranks and not best.is_local):

@@ -10,8 +10,8 @@ from statistics import fmean
 from gpusleuth_controller.diagnosis.cases import Case, Change
 from gpusleuth_controller.diagnosis.groups.rows import Group, rows_of
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Trail
-from gpusleuth_controller.diagnosis.slowdown.screening import spread
+from gpusleuth_controller.diagnosis.history.trails import Ranks, Trail
+from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.signals import Signal, network, rdma
 
 _LEAST_TRAFFIC = 100_000  # Bytes per second.
@@ -27,7 +27,7 @@ def _sent_signal(trail: Trail, of: Signal) -> Signal | None:
     """None for an interface of a job on CPUs, which has no other way to its peers."""
     if of.name.startswith("rdma."):
         return rdma.SENT
-    return network.SENT if trail.latest.groups else None
+    return network.SENT if trail.latest.rest.groups else None
 
 
 def had_traffic(trail: Trail, healthy: TimeRange, of: Signal, link: str) -> bool:
@@ -54,7 +54,7 @@ def _seconds_per_step(stretch: TimeRange, group: Group, pace: float) -> float | 
     shares = [
         row.device_seconds / (frame.end - frame.start)
         for frame in stretch.frames
-        for row in rows_of(frame.rank.groups)
+        for row in rows_of(frame.rest.groups)
         if row.device_seconds is not None and row.group.key == group.key
     ]
     return fmean(shares) * pace if shares else None
@@ -63,7 +63,7 @@ def _seconds_per_step(stretch: TimeRange, group: Group, pace: float) -> float | 
 def _is_late(case: Case, group: Group, members: Sequence[Trail]) -> bool | None:
     """Even the member that comes last spends longer in it. None without PyTorch's timing."""
     slowdown, growths = case.slowdown, []
-    for trail in spread(members, _MEMBERS_ASKED):
+    for trail in members:
         member = Case(trail, slowdown, case.kind)
         before = _seconds_per_step(member.before, group, slowdown.usual)
         during = _seconds_per_step(member.during, group, slowdown.pace)
@@ -75,14 +75,14 @@ def _is_late(case: Case, group: Group, members: Sequence[Trail]) -> bool | None:
 
 def held_groups(case: Case, *, crossing: bool = False) -> list[Group]:
     """The rank's groups that may be held up. With `crossing`, only those that leave its node."""
-    ranks = case.devices.ranks if case.devices else [case.trail]
-    by_number = {trail.latest.rank: trail for trail in ranks}
-    earlier = {row.group.key: row for f in case.during.frames[:1] for row in rows_of(f.rank.groups)}
+    by_number = (case.devices.ranks if case.devices else Ranks([case.trail])).by_number
+    earlier = {row.group.key: row for f in case.during.frames[:1] for row in rows_of(f.rest.groups)}
     held = []
-    for row in rows_of(case.trail.latest.groups):
-        members = [by_number[rank] for rank in row.group.members if rank in by_number]
-        nearby = sum(trail.node == case.trail.node for trail in members)
-        is_local = 0 < nearby == len(row.group.members)
+    for row in rows_of(case.trail.latest.rest.groups):
+        asked = spread(row.group.members, _MEMBERS_ASKED)
+        members = [by_number[rank] for rank in asked if rank in by_number]
+        nearby = {trail.number for trail in case.trail.home.trails}
+        is_local = 0 < len(row.group.members) <= len(nearby) and nearby >= {*row.group.members}
         is_idle = row.group.key in earlier and earlier[row.group.key].enqueued == row.completed
         if is_idle or (crossing and is_local):
             continue
@@ -104,5 +104,7 @@ def on_the_jobs_path(case: Case, changes: Sequence[Change]) -> list[Change]:
             and _follows_the_job(case, change)
         )
     ]
-    is_off_the_path = kept and case.trail.latest.groups and not held_groups(case, crossing=True)
+    is_off_the_path = (
+        kept and case.trail.latest.rest.groups and not held_groups(case, crossing=True)
+    )
     return [] if is_off_the_path else kept

@@ -1,4 +1,4 @@
-"""Finds the rank that the others wait for.
+"""Finds the rank that the others wait for, in a job of any size.
 
 In a synchronous job every rank slows down together, but only the culprit's own time grows: the
 others' extra time is waiting. Each rank is compared with its own past, so ranks that do different
@@ -7,47 +7,86 @@ work can be compared, and only durations are used, so nodes' clocks need not agr
 That holds for hosts. A job on GPUs also has its `devices` compared, and they have the last word.
 """
 
-from collections.abc import Mapping, Sequence
-from statistics import median
+import math
 
-from gpusleuth_controller.diagnosis.cases import Case
+import numpy as np
+from numpy.typing import NDArray
+
+from gpusleuth_controller.diagnosis.history.trails import Ranks
+from gpusleuth_controller.diagnosis.history.windows import WINDOW_SECONDS, Spans
+from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATION, Reference
+
+Times = NDArray[np.floating]  # By rank, and NaN where it is not known.
 
 _SMALLEST_LEAD = 0.3  # Over the typical rank, as a share of the time that a step lost.
 _CRITICAL = 0.8
+_ODDS_AGAINST_CHANCE = 1000
+_ENOUGH_WINDOWS = 16
+FEW_RANKS = 32
 
 
-def suspects_among(cases: Sequence[Case]) -> list[Case]:
-    """The ranks that stand out, the latest first. None does where all slowed alike."""
-    if len(cases) == 1 and not cases[0].trail.communicates:
-        return list(cases)
-    if len(cases[0].cohort) == 1 and cases[0].trail.is_stage:
-        return []  # It may have time to spare, which only a stage that is out of sight could show.
-    during = {i: own for i, case in enumerate(cases) if (own := case.during.own_time()) is not None}
-    before = {i: own for i in during if (own := cases[i].before.own_time()) is not None}
-    late = standing_out(during, before, cases[0].slowdown.lost_per_step) if during else []
-    devices = cases[0].devices
-    return [cases[i] for i in (devices.suspects(late) if devices else late)]
+def own_times(ranks: Ranks, kind: int, spans: Spans) -> Times:
+    """Seconds per step in which a rank waited neither for its peers nor for its device."""
+    # A step is reported as it ends, which for the last one of a span is in the window after.
+    reported = [(start + WINDOW_SECONDS, end + WINDOW_SECONDS) for start, end in spans]
+    excerpt = ranks.excerpt(reported, _ENOUGH_WINDOWS)
+    has_steps = excerpt["kind"] == kind
+    steps, period, wait = (
+        excerpt[name].sum(axis=0, where=has_steps) for name in ("steps", "period", "wait")
+    )
+    blocked, seconds = (
+        excerpt[name].sum(axis=0, where=excerpt.is_inside) for name in ("blocked", "seconds")
+    )
+    with np.errstate(all="ignore"):
+        own = np.maximum(period * (1 - blocked / seconds) - wait, 0) / steps
+    return np.where(np.isfinite(own), own, np.nan)
 
 
-def standing_out(
-    during: Mapping[int, float],
-    before: Mapping[int, float],
-    lost_per_step: float,
-    by_chance: float = 0.0,
-) -> list[int]:
-    """The same, from one or more ranks' own times and, where known, what those should be."""
-    lead = max(_SMALLEST_LEAD * lost_per_step, by_chance)
-    if len(before) == len(during):
-        growth = {i: during[i] - before[i] for i in during}
-    elif len(during) > 1:
-        shortest = min(during.values())
-        growth = {i: during[i] - shortest for i in during}
-    else:
+def usual_times(ranks: Ranks, kind: int, usual: Reference) -> Times:
+    def within(healthy: Reference) -> Times:
+        spans = healthy.spans or ((healthy.start, healthy.end),)
+        return ranks.remembered((kind, spans), lambda: own_times(ranks, kind, spans))
+
+    times = within(usual)
+    if usual.earlier and (is_missed := np.isnan(times)).any():
+        # The same for all, or a pace that has moved would seem to have moved for one.
+        earlier = within(usual.earlier)
+        return earlier if np.isfinite(earlier[is_missed]).any() else times
+    return times
+
+
+def growth_of(during: Times, before: Times | None) -> Times:
+    """Over its own past or, where most ranks have none, over the quickest rank."""
+    is_known = np.isfinite(during)
+    if before is not None and 2 * (is_known & np.isfinite(before)).sum() > is_known.sum():
+        # One that has just joined, or whose agent was away, must not void the others' pasts.
+        return during - np.where(np.isnan(before), np.nanmedian(before), before)
+    if is_known.sum() > 1:
+        return np.asarray(during - np.nanmin(during))
+    return np.full_like(during, np.nan)
+
+
+def _by_chance(growth: Times) -> float:
+    """How far the unluckiest of so many healthy ranks may lie above the typical one."""
+    typical = np.median(growth)
+    # From below, so that however many ranks are slowed, they do not count as noise.
+    deviation = float(np.median(typical - growth[growth <= typical]))
+    tail = math.sqrt(2 * math.log(len(growth) * _ODDS_AGAINST_CHANCE))
+    return SIGMA_PER_DEVIATION * deviation * tail
+
+
+def standing_out(during: Times, growth: Times, lost_per_step: float) -> list[int]:
+    """The latest first. None does where all slowed alike."""
+    if not (known := np.flatnonzero(np.isfinite(growth))).size:
         return []
-    longest = max(during.values())
+    during, growth = during[known], growth[known]
+    # Among a few, a deviation cannot be told from a second fault.
+    chance = _by_chance(growth) if len(known) > FEW_RANKS else 0.0
     # A rank with time to spare delays nobody, however much slower it has become.
-    growth = {i: extra if during[i] >= _CRITICAL * longest else 0 for i, extra in growth.items()}
-    order = sorted(growth, key=growth.__getitem__, reverse=True)
-    typical = max(median(growth[i] for i in order[1:]), 0) if order[1:] else 0
-    bar = typical + max(lead, (growth[order[0]] - typical) / 2)
-    return [i for i in order if growth[i] >= bar]
+    growth = np.where(during >= _CRITICAL * during.max(), growth, 0)
+    others = np.delete(growth, growth.argmax())
+    typical = max(float(np.median(others)), 0) if others.size else 0
+    lead = max(_SMALLEST_LEAD * lost_per_step, chance, (float(growth.max()) - typical) / 2)
+    late = np.flatnonzero(growth >= typical + lead)
+    positions: list[int] = known[late[np.argsort(-growth[late], kind="stable")]].tolist()
+    return positions

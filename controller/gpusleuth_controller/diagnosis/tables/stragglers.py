@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusleuth_controller.diagnosis.slowdown.locate import standing_out
+from gpusleuth_controller.diagnosis.slowdown.locate import growth_of, standing_out
 from gpusleuth_controller.diagnosis.tables.timings import Floats, Group, Timings, lower_median
 
 _SLOW_RANK, _LONG_STAGE, _UNEVEN_STEPS = 1.08, 1.15, 1.2  # Times the usual own time.
@@ -60,11 +60,9 @@ def _late_steps(timings: Timings) -> dict[int, list[int]]:
     is_slow = (own >= ratio * usual) & (own > unhindered)
     late = defaultdict(list)
     for step in np.flatnonzero(is_slow.any(axis=0)).tolist():
-        present = np.flatnonzero(np.isfinite(own[:, step]))
-        times, ranks = own[present, step], present.tolist()
-        during = dict(zip(ranks, times.tolist(), strict=True))
-        before = dict(zip(ranks, usual[present, step].tolist(), strict=True))
-        for rank in standing_out(during, before, times.max() - unhindered[step]):
+        during = own[:, step]
+        lost = np.nanmax(during) - unhindered[step]
+        for rank in standing_out(during, during - usual[:, step], lost):
             if is_slow[rank, step]:
                 late[rank].append(step)
     return late
@@ -126,7 +124,8 @@ def long_stages(timings: Timings) -> tuple[list[Group], Delay] | None:
         return None
     even = float(np.mean(list(during.values())))
     longest = max(during.values())
-    long = standing_out(during, {}, longest - even)
+    times = np.array([during.get(stage, np.nan) for stage in range(len(by_step))])
+    long = standing_out(times, growth_of(times, None), longest - even)
     others = [own for i, own in during.items() if i not in long]
     if not long or not others or longest < _LONG_STAGE * np.median(others):
         return None

@@ -13,8 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis.cases import Change
-from gpusleuth_controller.diagnosis.history.step_sums import busy_ns
-from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
+from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange, busy_ns
 from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.timelines.checks import checks_of, telltale_of
 from gpusleuth_controller.diagnosis.timelines.timeline_columns import Columns
@@ -29,7 +28,7 @@ from gpusleuth_controller.diagnosis.timelines.timeline_rows import (
     unbroken_frames,
 )
 from gpusleuth_core.batches import SECOND_NS, Step
-from gpusleuth_core.findings import Finding, Phase, Status, Symptom, seconds_of
+from gpusleuth_core.findings import Culprit, Finding, Phase, Status, Symptom, seconds_of
 from gpusleuth_core.signals import Form, Signal, all_signals, scheduler, steps
 from gpusleuth_core.timelines import MOST_ROWS, PHASES, Check, Line, Timeline, Values, unpack
 
@@ -39,23 +38,25 @@ _MOST_SIGNALS = 4
 _LATEST_COLUMNS = 3  # About what the evidence was measured over.
 
 
+# The ranks that are worth showing beside a culprit, and how many the job has.
+Shown = Callable[[Culprit], tuple[Sequence[Trail], int]]
+
+
 class Timelines(msgspec.Struct):
     packed: dict[str, str] = {}  # Of the active findings, by name.
 
-    def attach(
-        self, changed: list[Finding], ranks: Callable[[], Sequence[Trail]], now: float
-    ) -> list[Finding]:
-        return [self._attach(finding, ranks(), now) for finding in changed]
+    def attach(self, changed: list[Finding], shown: Shown, now: float) -> list[Finding]:
+        return [self._attach(each, *shown(each.status.culprit), now) for each in changed]
 
     def as_published(self, findings: list[Finding]) -> list[Finding]:
         return [replace(each, timeline=self.packed.get(each.name, "")) for each in findings]
 
-    def _attach(self, finding: Finding, ranks: Sequence[Trail], now: float) -> Finding:
+    def _attach(self, finding: Finding, ranks: Sequence[Trail], count: int, now: float) -> Finding:
         packed = self.packed.pop(finding.name, "")
         try:
             if ranks and finding.status.symptom is not Symptom.INEFFICIENCY:  # It has no onset.
                 earlier = unpack(packed) if packed else None
-                packed = _Update(finding.status, ranks, earlier, now).timeline().packed()
+                packed = _Update(finding.status, ranks, earlier, now).timeline(count).packed()
         except Exception:  # A picture must never cost a finding.
             log.warning("The timeline of %s could not be extended.", finding.name, exc_info=True)
         if packed and finding.status.phase is Phase.ACTIVE:
@@ -82,11 +83,11 @@ class _Update:
         latest = latest_steps(focus)
         self._kind = latest[-1].kind if latest else Step.TRAINING
         self._started = seconds_of(status.started_at) if status.started_at else now
-        last_heard = max(ranks, key=lambda trail: trail.frames[-1].end)
+        last_heard = max(ranks, key=lambda trail: trail.heard_until)
         step = median(map(busy_ns, latest)) / SECOND_NS if latest else 0
         frames = (*unbroken_frames(focus), *unbroken_frames(last_heard))
         self._columns = Columns(earlier, frames, self._started, step)
-        end = focus.frames[-1].end
+        end = focus.heard_until
         start = min(max(end - _LATEST_COLUMNS * self._columns.width, self._started), end - 0.5)
         self._during = TimeRange(focus, start, end, self._kind)
         self._before = TimeRange(focus, 0, self._started - self._columns.width, self._kind)
@@ -99,7 +100,7 @@ class _Update:
             candidates = [t for t in candidates if self._names[t] == earlier.focus] or candidates
         return max(candidates, key=lateness)
 
-    def timeline(self) -> Timeline:
+    def timeline(self, ranks: int) -> Timeline:
         earlier, same, columns = self._earlier, self._same, self._columns
         rows = rows_of(self._names, self._focus)
         spent = {name: spent_by_column(t, columns.fresh, columns.width) for name, t in rows.items()}
@@ -108,7 +109,7 @@ class _Update:
         return Timeline(
             width=columns.width,
             times=columns.times,
-            ranks=max(len(set(self._names.values())), earlier.ranks if earlier else 0),
+            ranks=max(len(set(self._names.values())), ranks, earlier.ranks if earlier else 0),
             focus=self._names[self._focus],
             focus_row=focus_row,
             own_time=self._own_time(spent),

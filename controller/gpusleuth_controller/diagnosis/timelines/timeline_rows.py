@@ -6,15 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gpusleuth_controller.diagnosis.cases import name_of
 from gpusleuth_controller.diagnosis.history.frames import Frame
-from gpusleuth_controller.diagnosis.history.step_sums import busy_ns
-from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange, busy_ns
+from gpusleuth_controller.diagnosis.history.trails import Ranks, Trail
 from gpusleuth_core.batches import SECOND_NS, Step
 from gpusleuth_core.findings import Culprit
 
 BANDS = 32
+MOST_READ = 256  # Ranks. A larger job has representatives.
+_LATELY_SECONDS = 2.0
 _LONGEST_GAP = 1.0
 
 
@@ -39,16 +42,27 @@ def unbroken_frames(trail: Trail) -> list[Frame]:
 
 
 def latest_steps(trail: Trail) -> Sequence[Step]:
-    steps = next((frame.steps for frame in reversed(trail.frames) if frame.sums), ())
-    return [step for _, _, step in steps]
+    frame = trail.latest_steps
+    return [step for _, _, step in frame.steps] if frame else []
 
 
 def lateness(trail: Trail) -> float:
-    """Cheap enough to ask of every rank: its latest steps' mean time, less their waits."""
-    for frame in reversed(trail.frames):
-        if frame.sums:
-            return frame.sums[-1].own / frame.sums[-1].count
-    return 0.0
+    """Its latest steps' mean time, less their waits."""
+    row = frame.row if (frame := trail.latest_steps) else None
+    return row.own / row.steps if row and row.steps > 0 else 0.0
+
+
+def representatives(ranks: Ranks, culprit: Culprit, at: float) -> list[Trail]:
+    """Of a large job: the culprit's node, and the first and the slowest rank of each band."""
+    excerpt = ranks.excerpt([(at - _LATELY_SECONDS, math.inf)])
+    own = np.nansum(excerpt["period"] - excerpt["wait"], axis=0)
+    own /= np.nansum(excerpt["steps"], axis=0).clip(1)
+    bands = ranks.numbers // math.ceil(max(ranks.gpus, ranks.numbers.max() + 1) / BANDS)
+    members = (np.flatnonzero(bands == band) for band in range(BANDS))
+    chosen = [
+        ranks[n] for some in members if some.size for n in (some[0], some[own[some].argmax()])
+    ]
+    return list(dict.fromkeys([*chosen, *ranks.by_node.get(culprit.node or "", ())]))
 
 
 def suspects(culprit: Culprit, ranks: Sequence[Trail]) -> list[Trail]:
@@ -62,7 +76,7 @@ def names_of(ranks: Sequence[Trail]) -> dict[Trail, str]:
     culprits = {trail: trail.culprit for trail in ranks}
     names = {trail: name_of(culprit) for trail, culprit in culprits.items()}
     # Replicas that do not communicate may each be rank 0.
-    uses = Counter(names[trail] for trail in ranks if not trail.progress.exit)
+    uses = Counter(names[trail] for trail in ranks if not trail.has_exited)
     order = sorted(ranks, key=lambda trail: (culprits[trail].rank or 0, trail.node, trail.pid))
     return {
         trail: names[trail] if uses[names[trail]] < 2 else f"{trail.node}/{trail.pid}"
@@ -83,8 +97,8 @@ def rows_of(names: dict[Trail, str], focus: Trail) -> dict[str, Trail]:
 
 def _bands_of(names: dict[Trail, str]) -> dict[Trail, str]:
     if all(name.startswith("rank ") for name in names.values()):
-        noun, places = "ranks", {trail: trail.latest.rank for trail in names}
-        count = max(max(trail.latest.rank + 1, trail.latest.world_size) for trail in names)
+        noun, places = "ranks", {trail: trail.number for trail in names}
+        count = max(max(trail.number + 1, trail.member.world_size) for trail in names)
     else:
         noun, places, count = "processes", {trail: n for n, trail in enumerate(names)}, len(names)
     size = math.ceil(count / BANDS)
@@ -93,7 +107,7 @@ def _bands_of(names: dict[Trail, str]) -> dict[Trail, str]:
 
 
 def _standing(trail: Trail) -> tuple[bool, float]:
-    return not trail.progress.exit, lateness(trail)
+    return not trail.has_exited, lateness(trail)
 
 
 def spent_by_column(trail: Trail, columns: range, width: float) -> dict[int, Spent]:

@@ -73,7 +73,7 @@ class KernelWatch(msgspec.Struct):
     ) -> list[Finding]:
         """At the window in the trail's latest frame."""
         window, key = trail.latest.kernels, _key(trail)
-        start = min(trail.frames[-1].time(window.start_ns), now)
+        start = min(trail.latest.time(window.start_ns), now)
         self.looked_at[key] = start
         if len(self.looked_at) > len(ranks):
             present = set(map(_key, ranks))

@@ -11,7 +11,7 @@ from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import gpu
 
 _SMALLEST_RISE = 0.05
-CLUES = {gpu.NEIGHBOUR_UTILIZATION: _SMALLEST_RISE}
+HAS_INDICATORS = True
 
 
 def examine(case: Case) -> Charge | None:

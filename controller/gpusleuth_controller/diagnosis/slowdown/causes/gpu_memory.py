@@ -10,7 +10,7 @@ from gpusleuth_controller.diagnosis.cases import Case, Charge
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import cuda, gpu
 
-CLUES = {cuda.ALLOCATION_FAILURES: 0.1}
+HAS_INDICATORS = True
 
 
 def examine(case: Case) -> Charge | None:

@@ -18,7 +18,7 @@ _REASONS = {
     gpu.THROTTLED_BY_SETTING: ("a clock setting", "Reset its clocks (nvidia-smi -rgc, -rac)"),
 }
 _SMALLEST_DROP = 0.05
-CLUES = {gpu.SM_CLOCK: 50}
+HAS_INDICATORS = True
 
 
 def examine(case: Case) -> Charge | None:

@@ -13,7 +13,7 @@ from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import Signal, cuda, steps
 
 _SMALLEST_RISE, _SMALLEST_RATIO = 0.7, 1.3  # Of synchronisations per step.
-CLUES = {cuda.SYNCS: 1}
+HAS_INDICATORS = True
 
 
 def _per_step(stretch: TimeRange, signal: Signal) -> float | None:

@@ -11,32 +11,14 @@ in time.
 
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
 from gpusleuth_controller.diagnosis.slowdown.links import on_the_jobs_path
+from gpusleuth_core.columns.indicators import ERROR_GROWTH, LINK_ERRORS
 from gpusleuth_core.findings import Cause
-from gpusleuth_core.signals import Signal, network, rdma, steps
+from gpusleuth_core.signals import network, rdma, steps
 
-# Per second. A signal must reach this, and several times its baseline.
-_SMALLEST: dict[Signal, float] = {
-    rdma.LINK_DOWNED: 0.01,
-    rdma.LINK_RECOVERIES: 0.01,
-    rdma.SYMBOL_ERRORS: 10,
-    rdma.RECEIVE_ERRORS: 1,
-    rdma.ACK_TIMEOUTS: 1,
-    rdma.SEQUENCE_ERRORS: 1,
-    rdma.RECEIVE_DROPS: 10,
-    rdma.RETRANSMITS: 10,
-    network.ERRORS: 1,
-    network.FILTER_DROPS: 2,
-    network.RETRANSMITS: 4,
-}
 _STATES = (rdma.PORT_ACTIVE, network.LINK_UP, rdma.PORT_SPEED, network.LINK_SPEED)
 _RESENDS = rdma.ACK_TIMEOUTS, rdma.SEQUENCE_ERRORS, rdma.RETRANSMITS, network.RETRANSMITS
 _SEEN_FROM_AFAR = 0.1
-_SMALLEST_GROWTH = CLUE_GROWTH = 4.0
-CLUES = {
-    **_SMALLEST,
-    **dict.fromkeys((rdma.PORT_ACTIVE, network.LINK_UP), 0.05),
-    **dict.fromkeys((rdma.PORT_SPEED, network.LINK_SPEED), 1e7),
-}
+HAS_INDICATORS = True
 
 
 def faults(case: Case) -> list[Change]:
@@ -48,9 +30,9 @@ def faults(case: Case) -> list[Change]:
     ]
     errors = [
         change
-        for signal, smallest in _SMALLEST.items()
+        for signal, smallest in LINK_ERRORS.items()
         for change in case.changes_by_subject(signal)
-        if change.observed >= max(smallest, _SMALLEST_GROWTH * (change.baseline or 0))
+        if change.observed >= max(smallest, ERROR_GROWTH * (change.baseline or 0))
         if signal is not network.FILTER_DROPS or _is_resending(case)
     ]
     return on_the_jobs_path(case, links + errors)

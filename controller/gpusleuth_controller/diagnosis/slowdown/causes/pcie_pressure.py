@@ -14,11 +14,7 @@ from gpusleuth_core.signals import cuda, gpu
 _FEWEST_REPLAYS = 10  # Per second.
 _SMALLEST_TRAFFIC = 1e9
 _FAULTS = (gpu.PCIE_WIDTH, gpu.PCIE_REPLAYS)
-CLUES = {
-    gpu.PCIE_WIDTH: 1,
-    gpu.PCIE_REPLAYS: _FEWEST_REPLAYS,
-    **dict.fromkeys((gpu.PCIE_RECEIVED, gpu.PCIE_SENT), _SMALLEST_TRAFFIC),
-}
+HAS_INDICATORS = True
 
 
 def _trouble(case: Case, device: str) -> tuple[Change, str] | None:
