@@ -11,11 +11,11 @@ import struct
 import time
 from collections import defaultdict, deque
 
+from gpusleuth_core.packing import Packer
 from h2 import events
 from h2.connection import H2Connection
 
 from gpusleuth_core.batches import Ack
-from gpusleuth_core.packing import Packer
 from gpusleuth_core.transport import PUSH_METHOD, TOKEN_HEADER, TOKEN_SCHEME
 
 _PREFIX = struct.Struct(">BI")  # Whether a message is compressed, and its length.

@@ -10,11 +10,19 @@ DEFAULT_HTTP_PORT = 7448
 DEFAULT_ADDRESS = f"127.0.0.1:{_DEFAULT_PORT}"
 # Both ends handle batches as bytes, which generated stubs cannot.
 SERVICE = "gpusleuth.v1.Ingest"
-PUSH_METHOD = f"/{SERVICE}/PushPacked"
+PUSH = "PushBatches"
+PUSH_METHOD = f"/{SERVICE}/{PUSH}"
 BATCH_BYTES_LIMIT = 4 << 20
+# Few, so that batches wait in the backlog, where the wait is known, and not in a socket.
+MOST_UNACKNOWLEDGED = 32
 # Without pings, a peer whose node lost power would hold its stream open for hours.
 PING_MS = 20_000
-KEEPALIVE = (("grpc.keepalive_time_ms", PING_MS), ("grpc.keepalive_timeout_ms", PING_MS))
+CHANNEL_OPTIONS = (
+    ("grpc.keepalive_time_ms", PING_MS),
+    ("grpc.keepalive_timeout_ms", PING_MS),
+    # The bandwidth probe answers nearly every message with a ping, which doubles its cost.
+    ("grpc.http2.bdp_probe", 0),
+)
 # Not the API server's, so an agent's token is worth nothing to anyone but the controller.
 TOKEN_AUDIENCE = "gpusleuth-controller"
 TOKEN_HEADER, TOKEN_SCHEME = "authorization", "Bearer "

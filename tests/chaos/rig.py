@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_agent.cluster.uplink import Uplink
+from gpusleuth_controller.ingest.acknowledgements import ACK_SECONDS
 from gpusleuth_core.findings import Finding
 from gpusleuth_core.kube.client import ANOMALIES, ApiError
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob
@@ -50,11 +51,12 @@ class TimedUplink(Uplink):
         self._sent[batch.sequence] = batch.job.name, batch.node, time.time()
         super().send(batch)
 
-    def _take(self, ack):
-        job, node, sent_at = self._sent.pop(ack.sequence, ("", "", time.time()))
-        if time.time() - sent_at > 1 or ack.refusal:
-            self._journal.write(f"{job} {node} {sent_at:.2f} {time.time():.2f} {ack.refusal}\n")
-        super()._take(ack)
+    def _take(self, ack, settled):
+        for sequence in settled:
+            job, node, sent_at = self._sent.pop(sequence, ("", "", time.time()))
+            if time.time() - sent_at > ACK_SECONDS + 1 or ack.refusal:
+                self._journal.write(f"{job} {node} {sent_at:.2f} {time.time():.2f} {ack.refusal}\n")
+        super()._take(ack, settled)
 
 
 class Node:

@@ -10,6 +10,7 @@ import pytest
 from gpusleuth_agent.cluster import uplink as uplink_module
 from gpusleuth_agent.cluster.backlog import BYTES_LIMIT, Backlog
 from gpusleuth_agent.cluster.uplink import Uplink
+from gpusleuth_controller.ingest import acknowledgements
 from gpusleuth_controller.store.keys import JobKeys
 from gpusleuth_core.backoff import LONGEST_SECONDS, Backoff, outages
 from gpusleuth_core.batches import FeatureBatch, Rank
@@ -77,6 +78,7 @@ class TestTheUplink:
             send(uplink, [3])
             delivered(uplink)
         assert (stored_sequences(redis_server), uplink.refused) == ([3], 2)
+        assert uplink.delivered == 1
         assert "Batches lost" in caplog.text
 
     def test_gives_up_on_a_connection_that_has_fallen_silent(
@@ -117,19 +119,31 @@ class TestTheUplink:
         assert pauses[:5] == [0, 0, 0, 1 / 1024, 2 / 1024]
         assert stored_sequences(redis_server) == list(range(1, 7))
 
-    def test_compresses_and_says_how_long_a_batch_waited(self, redis_server, port):
+    def test_says_how_long_a_batch_waited(self, uplink, redis_server, port):
         batch = empty_batch(1, ranks=[Rank(pod="p" * 100_000)])
-        with (
-            running_ingest(redis_server, port),
-            Relay(port) as relay,
-            Uplink(relay.address) as uplink,
-        ):
+        with running_ingest(redis_server, port):
             uplink.backlog.add(1, batch.SerializeToString(), time.monotonic() - 100)
             delivered(uplink)
         [(_, fields)] = redis_server.client.xrange(JobKeys.of(JOB).batches)
         stored = FeatureBatch.FromString(fields[b"batch"])
         assert (stored.ranks, stored.waited_ms // 100_000) == (batch.ranks, 1)
-        assert relay.bytes_relayed < 5000
+
+    def test_has_the_rest_acknowledged_when_it_stops(self, redis_server, port, monkeypatch):
+        monkeypatch.setattr(acknowledgements, "ACK_SECONDS", 3600)
+        with running_ingest(redis_server, port) as address, Uplink(address) as uplink:
+            send(uplink, range(1, 5))
+            eventually(lambda: len(stored_sequences(redis_server)) == 4, "the batches")
+            assert len(uplink.backlog) >= 3
+        assert (len(uplink.backlog), uplink.delivered) == (0, 4)
+
+    def test_says_that_its_controller_is_too_old(
+        self, uplink, redis_server, port, monkeypatch, caplog
+    ):
+        monkeypatch.setattr("gpusleuth_controller.ingest.server.PUSH", "PushPacked")
+        with running_ingest(redis_server, port):
+            caplog.set_level("DEBUG", uplink_module.log.name)
+            send(uplink, [1])
+            eventually(lambda: "upgrade the controller" in caplog.text, "the advice")
 
 
 class TestTheBacklog:

@@ -1,25 +1,24 @@
+import queue
 import random
+from contextlib import contextmanager
 
 import grpc
 import pytest
-import zstandard
 from redis.crc import key_slot
 
-from gpusleuth_controller.ingest import appender, server
+from gpusleuth_controller.ingest import acknowledgements, appender, server
 from gpusleuth_controller.store.keys import JOBS, JobKeys
 from gpusleuth_controller.store.leases import Lease
 from gpusleuth_controller.store.reads import Entry, Store
 from gpusleuth_controller.worker.coverage import with_coverage
 from gpusleuth_controller.worker.job_session import JobSession
 from gpusleuth_core.batches import Ack, Rank
-from gpusleuth_core.errors import BadInput
-from gpusleuth_core.features_pb2 import PackedBatch
-from gpusleuth_core.packing import Packer, Unpacker
 from gpusleuth_core.rates import TokenBucket
-from gpusleuth_core.transport import BATCH_BYTES_LIMIT, PUSH_METHOD
+from gpusleuth_core.transport import BATCH_BYTES_LIMIT, MOST_UNACKNOWLEDGED, PUSH_METHOD, SERVICE
 from support.servers import free_port
 from support.services import empty_batch, pushing, running_ingest, stored_sequences
 from support.simulated_job import JOB
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -38,54 +37,108 @@ def push(channel, *batches):
 def test_each_job_has_its_own_stream_and_a_batch_is_in_it_when_acknowledged(channel, redis_server):
     successor = JOB._replace(uid="uid-2")
     batches = [empty_batch(1), empty_batch(2, successor), empty_batch(3)]
-    assert push(channel, *batches) == [Ack(sequence=n) for n in (1, 2, 3)]
+    assert push(channel, *batches) == [Ack(sequence=1), Ack(sequence=3)]
     assert stored_sequences(redis_server) == [1, 3]
     assert stored_sequences(redis_server, successor) == [2]
     assert Store(redis_server.client).jobs() == {JOB, successor}
     assert redis_server.client.ttl(JobKeys.of(JOB).batches) > 0
 
 
-def push_packed(channel, *messages):
-    return list(channel.stream_stream(PUSH_METHOD, bytes, Ack.FromString)(iter(messages)))
+def push_bytes(channel, *messages, method=PUSH_METHOD):
+    return list(channel.stream_stream(method, bytes, Ack.FromString)(iter(messages)))
 
 
-def test_packed_batches_are_stored_as_they_were_made(channel, redis_server):
-    noise = random.Random(0).randbytes(200).hex()
-    batches = [empty_batch(n, ranks=[Rank(pod=noise)]).SerializeToString() for n in (1, 2, 3)]
-    messages = list(map(Packer().pack, batches))
-    assert len(messages[1]) < len(messages[0]) / 4
-    assert push_packed(channel, *messages) == [Ack(sequence=n) for n in (1, 2, 3)]
-    stored = redis_server.client.xrange(JobKeys.of(JOB).batches)
-    assert [fields[b"batch"] for _, fields in stored] == batches
+@contextmanager
+def open_stream(channel):
+    """Gives what sends a batch, and the acknowledgements, of which the first has been taken."""
+    batches = queue.SimpleQueue()
+    acks = pushing(channel)(iter(batches.get, None), timeout=60)
+    try:
+        batches.put(empty_batch(1))
+        assert next(acks) == Ack(sequence=1)
+        yield batches.put, acks
+    finally:
+        batches.put(None)
 
 
-def test_a_message_that_cannot_be_unpacked_ends_its_stream_with_the_cause(channel):
-    unsized = zstandard.ZstdCompressor(write_content_size=False).compress(bytes(100 << 20))
-    invalid, exhausted = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED
-    for message, code, cause in [
-        (b"\xff", invalid, "not a PackedBatch"),
-        (b"", invalid, "not a PackedBatch"),
-        (PackedBatch(frame=unsized).SerializeToString(), invalid, "content size"),
-        (Packer().pack(bytes(100 << 20)), exhausted, "over the limit"),
-    ]:
+def test_batches_are_stored_as_they_came(channel, redis_server):
+    unknown_field = b"\xfa\x7f\x40" + random.Random(0).randbytes(64)
+    batches = [empty_batch(n).SerializeToString() + unknown_field for n in (1, 2, 3)]
+    assert push_bytes(channel, *batches)[-1] == Ack(sequence=3)
+    stored = [Entry.of(*each) for each in redis_server.client.xrange(JobKeys.of(JOB).batches)]
+    assert [entry.data for entry in stored] == batches
+    assert [entry.total for entry in stored] == [n * len(batches[0]) for n in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("method", ["Push", "PushPacked"])
+def test_an_old_agent_is_told_to_upgrade(channel, method):
+    with pytest.raises(grpc.RpcError) as failure:
+        push_bytes(channel, b"batch", method=f"/{SERVICE}/{method}")
+    assert failure.value.code() is grpc.StatusCode.FAILED_PRECONDITION
+    assert "upgrade the agents with the controller" in failure.value.details()
+
+
+def test_one_acknowledgement_covers_several_batches_and_needs_no_further_one(channel, redis_server):
+    with open_stream(channel) as (send, acks):
+        for sequence in (2, 3, 4):
+            send(empty_batch(sequence))
+        assert next(acks) == Ack(sequence=4)
+        assert stored_sequences(redis_server) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [empty_batch(2, is_last=True)],
+        [empty_batch(2, waited_ms=1000)],
+        [empty_batch(2, version=0)],
+        [empty_batch(2 + n) for n in range(MOST_UNACKNOWLEDGED // 2)],
+    ],
+    ids=["last", "backlog", "refusal", "half of the agent's window"],
+)
+def test_an_agent_that_needs_an_acknowledgement_gets_it_at_once(channel, monkeypatch, batches):
+    monkeypatch.setattr(acknowledgements, "ACK_SECONDS", 3600)
+    with open_stream(channel) as (send, acks):
+        for batch in batches:
+            send(batch)
+        assert next(acks).sequence == batches[-1].sequence
+
+
+def test_no_acknowledgement_covers_a_batch_that_could_not_be_stored(
+    channel, redis_server, monkeypatch
+):
+    monkeypatch.setattr(acknowledgements, "ACK_SECONDS", 3600)
+    broken = JOB._replace(name="broken")
+    redis_server.client.set(JobKeys.of(broken).batches, "not a stream")
+    with open_stream(channel) as (send, acks):
+        for batch in (empty_batch(2), empty_batch(3, broken), empty_batch(4, is_last=True)):
+            send(batch)
+        assert next(acks) == Ack(sequence=2)
         with pytest.raises(grpc.RpcError) as failure:
-            push_packed(channel, message)
-        assert (failure.value.code(), cause in failure.value.details()) == (code, True), cause
+            next(acks)
+    assert failure.value.code() is grpc.StatusCode.UNAVAILABLE
 
 
-def test_a_damaged_packed_batch_is_bad_input_or_within_the_limit():
-    dice, first = random.Random(0), empty_batch(1).SerializeToString()
-    packer, refused = Packer(), 0
-    opening, whole = packer.pack(first), packer.pack(first + dice.randbytes(20) * 9)
-    for _ in range(2000):
-        damaged, unpacker = bytearray(whole), Unpacker(1000)
-        damaged[dice.randrange(len(whole))] = dice.randrange(256)
-        assert unpacker.unpack(opening) == first
-        try:
-            assert len(unpacker.unpack(bytes(damaged))) <= 1000
-        except BadInput:
-            refused += 1
-    assert 0 < refused < 2000
+def test_redis_logs_little_more_than_the_batch(channel, redis_server):
+    def logged():
+        return sum(file.stat().st_size for file in redis_server.folder.rglob("*.incr.aof"))
+
+    batches = [empty_batch(n, ranks=[Rank(pod="p" * 1600)]) for n in range(2, 12)]
+    with open_stream(channel) as (send, _):
+        before = logged()
+        for count, batch in enumerate(batches, 2):  # Each in a write of its own.
+            send(batch)
+            eventually(lambda n=count: len(stored_sequences(redis_server)) == n, "it", every=0.01)
+    assert 0 < (logged() - before) / 10 - batches[1].ByteSize() < 180
+
+
+def test_an_entry_tells_its_time_although_the_clock_was_set_back(channel, redis_server):
+    client, key = redis_server.client, JobKeys.of(JOB).batches
+    now = Store(client).now()
+    client.xadd(key, {"batch": b"", "at": 0, "total": 700}, id=f"{round(now + 3600) * 1000}-0")
+    push(channel, batch := empty_batch(1))
+    entry = Entry.of(*client.xrange(key)[-1])
+    assert (abs(entry.arrived_at - now) < 60, entry.total) == (True, 700 + batch.ByteSize())
 
 
 def test_a_bad_batch_is_refused_with_the_cause_and_the_stream_goes_on(channel, redis_server):
@@ -107,7 +160,7 @@ def test_a_bad_batch_is_refused_with_the_cause_and_the_stream_goes_on(channel, r
         assert cause in ack.refusal
     assert last == Ack(sequence=100)
     assert set(redis_server.client.keys()) == {
-        key.encode() for key in (JOBS, JobKeys.of(JOB).batches, JobKeys.of(JOB).bytes_so_far)
+        key.encode() for key in (JOBS, JobKeys.of(JOB).batches)
     }
     assert stored_sequences(redis_server) == [100]
 
@@ -128,8 +181,8 @@ def test_agents_that_share_a_round_trip_each_get_their_own_answer(channel, redis
 
 def test_bytes_that_are_no_batch_are_refused(channel):
     messages = [b"\xff\xff\xff", empty_batch(7).SerializeToString()]
-    refused, taken = push_packed(channel, *map(Packer().pack, messages))
-    assert ("not a FeatureBatch" in refused.refusal, taken) == (True, Ack(sequence=7))
+    refused, taken = push_bytes(channel, *messages)
+    assert ("not a batch" in refused.refusal, taken) == (True, Ack(sequence=7))
 
 
 def test_a_full_redis_acknowledges_nothing(channel, redis_server):
@@ -140,7 +193,7 @@ def test_a_full_redis_acknowledges_nothing(channel, redis_server):
 
 
 def test_a_stream_that_no_worker_reads_is_bounded(channel, redis_server, monkeypatch):
-    monkeypatch.setattr(server, "STREAM_ENTRIES_LIMIT", 50)
+    monkeypatch.setattr(appender, "STREAM_ENTRIES_LIMIT", 50)
     redis_server.client.xadd(JobKeys.of(JOB).batches, {"batch": b""}, id="1000-0")
     push(channel, empty_batch(1))
     assert stored_sequences(redis_server) == [1], "a batch of long ago was kept"
@@ -179,12 +232,12 @@ def test_a_job_over_its_budget_is_shed_and_leaves_room_for_the_others(
 
 def test_a_jobs_keys_are_versioned_and_share_a_cluster_slot_whatever_its_name():
     keys = JobKeys.of(JOB._replace(name="{}}{"))
-    keys = (*keys, keys.past, keys.pods, keys.kernel_requests, keys.bytes_so_far)
+    keys = (*keys, keys.past, keys.pods, keys.kernel_requests)
     assert all(key.startswith("gpusleuth:v1:") for key in keys)
     assert len({key_slot(key.encode()) for key in keys}) == 1
 
 
-def test_a_message_far_over_the_limit_fails_its_stream_however_well_it_packs(channel):
+def test_a_message_far_over_the_limit_fails_its_stream(channel):
     huge = empty_batch(1, node="n" * 3 * BATCH_BYTES_LIMIT)
     with pytest.raises(grpc.RpcError) as failure:
         push(channel, huge)

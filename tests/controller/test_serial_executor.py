@@ -25,7 +25,7 @@ class Task:
 
     def __init__(self, line):
         self.started, self.may_end = threading.Event(), threading.Event()
-        self.future = line.add(self._run)
+        line.add(self, self._run)
 
     def _run(self):
         self.started.set()
@@ -72,15 +72,18 @@ def test_a_task_that_takes_long_is_passed_and_its_thread_takes_no_other(pool):
 
     second.may_end.set()
     third.may_end.set()
-    third.future.result(PATIENCE)
+    pool.shifts[1].result(PATIENCE)
+    assert list(line.finished()) == [(slow, None), (second, None), (third, None)]
 
 
 def test_a_line_that_had_emptied_starts_at_once_and_outlasts_an_error(pool):
     line = SerialExecutor(pool, Clock())
-    failing = line.add(lambda: 1 / 0)
+    line.add("failing", lambda: 1 / 0)
     line.urge()
     pool.shifts[0].result(PATIENCE)
-    later = line.add(lambda: "done")
+    line.add("later", lambda: "done")
     line.urge()
-    assert later.result(PATIENCE) == "done"
-    assert isinstance(failing.exception(), ZeroDivisionError)
+    pool.shifts[1].result(PATIENCE)
+    outcomes = dict(line.finished())
+    assert outcomes["later"] == "done"
+    assert isinstance(outcomes["failing"], ZeroDivisionError)

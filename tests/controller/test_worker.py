@@ -12,8 +12,9 @@ import pytest
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.store.connections import connect
 from gpusleuth_controller.store.keys import JOBS, JobKeys, encode_job
+from gpusleuth_controller.store.leases import Lease
 from gpusleuth_controller.store.reads import Store
-from gpusleuth_controller.worker.job_loop import Pace
+from gpusleuth_controller.worker.job_loop import JobLoop, Pace
 from gpusleuth_controller.worker.job_session import JobSession
 from gpusleuth_controller.worker.replica import Worker
 from gpusleuth_core.findings import Cause
@@ -106,6 +107,29 @@ def test_a_finding_is_saved_and_announced_at_once_and_the_stream_is_trimmed(clie
         )
     assert client.xlen(job.keys.batches) == KEPT
     assert not client.exists(job.keys.lease), "a worker that stops should let its jobs go"
+
+
+def test_a_calm_job_is_saved_once_its_batches_outweigh_its_snapshot_or_it_falls_silent(client):
+    job, store = StreamedJob(client), Store(client)
+    loop = JobLoop(
+        store,
+        replace(QUICK, upkeep=10, save=0, calm_save=3600),
+        is_monitored=lambda job: True,
+        settings={}.get,
+        announce=print,
+        vitals=Vitals(),
+    )
+    held = JobSession(Lease.take(client, JOB, 300), 0)
+
+    def is_saved_after(seconds):
+        job.stream(seconds)
+        entries = store.read({job.keys.batches: held.cursor}, 0.01).get(job.keys.batches, [])
+        held.kept_up_at, started = 0, time.monotonic() + (0 if entries else 10)
+        loop.tend(held, entries, store.now(), started)
+        return client.hget(job.keys.state, "cursor") == held.cursor
+
+    assert [is_saved_after(seconds) for seconds in (30, 1, 1, 0)] == [True, False, False, True]
+    assert [is_saved_after(seconds) for seconds in (1, 600)] == [False, True]
 
 
 def test_a_successor_resumes_the_model_and_the_open_finding(client):

@@ -22,7 +22,6 @@ from gpusleuth_core.findings import (
     Symptom,
     timestamp,
 )
-from gpusleuth_core.packing import Packer
 from gpusleuth_core.transport import PUSH_METHOD
 from support.simulated_job import JOB
 from support.waiting import eventually
@@ -62,7 +61,7 @@ def pushing(channel):
     """Takes batches and gives their acknowledgements, on a new stream at each call."""
 
     def push(batches, **options):
-        messages = map(Packer().pack, (batch.SerializeToString() for batch in batches))
+        messages = (batch.SerializeToString() for batch in batches)
         return channel.stream_stream(PUSH_METHOD, bytes, Ack.FromString)(messages, **options)
 
     return push

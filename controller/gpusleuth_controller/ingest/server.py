@@ -1,4 +1,4 @@
-"""Takes batches from agents, and acknowledges each once Redis has it. It keeps no batch itself.
+"""Takes batches from agents, and acknowledges them once Redis has them. It keeps no batch itself.
 
 A batch that can never be stored is refused in its acknowledgement, and the stream goes on: failing
 the stream would make the agent send it again for ever, ahead of every other job's batches. When
@@ -16,40 +16,37 @@ from typing import Any, NamedTuple
 
 import grpc
 import redis.asyncio
-from google.protobuf.message import DecodeError
 
-from gpusleuth_controller.ingest.appender import Appender, Requests
+from gpusleuth_controller.ingest.acknowledgements import Acknowledger
+from gpusleuth_controller.ingest.appender import Appender
 from gpusleuth_controller.ingest.certificate import Certificate
+from gpusleuth_controller.ingest.headers import Header, Refused, read_header
 from gpusleuth_controller.ingest.identity import Denied, Reviewer
 from gpusleuth_controller.ingest.past_placements import PastPlacements
 from gpusleuth_controller.ingest.placements import Placements
 from gpusleuth_controller.store import keys
 from gpusleuth_controller.store.connections import RedisAccess, connect_async
 from gpusleuth_controller.store.reads import WRITE_CHECK
-from gpusleuth_core.backoff import LONGEST_SECONDS, Backoff
-from gpusleuth_core.batches import Ack, FeatureBatch, JobId, StackRequest
-from gpusleuth_core.errors import BadInput, SleuthError
-from gpusleuth_core.packing import TooLarge, Unpacker
+from gpusleuth_core.backoff import LONGEST_SECONDS
+from gpusleuth_core.batches import Ack, JobId, StackAnswer
+from gpusleuth_core.errors import SleuthError
 from gpusleuth_core.rates import TokenBucket
 from gpusleuth_core.text import printable
 from gpusleuth_core.transport import (
     BATCH_BYTES_LIMIT,
-    KEEPALIVE,
+    CHANNEL_OPTIONS,
     PING_MS,
+    PUSH,
     SERVICE,
     TOKEN_HEADER,
     TOKEN_SCHEME,
     is_loopback,
 )
-from gpusleuth_core.validation import refusal
 from gpusleuth_core.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
 JOBS_LIMIT = 20_000
-# Workers trim what they have diagnosed. These bounds matter only while none is keeping up.
-STREAM_ENTRIES_LIMIT = 100_000
-_STREAM_MS_LIMIT = 600_000
 # Of one stream. A faster one is slowed down, not refused. The burst is an agent's whole buffer.
 BYTES_PER_SECOND, BURST_BYTES = 4 << 20, 32 << 20
 # Above the limit, so that a batch just over it gets a refusal that says so.
@@ -66,8 +63,15 @@ _HAS_ROOM = """
 local is_known = redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 1
 return is_known or redis.call('SCARD', KEYS[1]) < tonumber(ARGV[2])
 """
+_KEEP_STACKS = """
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return end
+redis.call('HSET', KEYS[2], ARGV[2], ARGV[3])
+redis.call('EXPIRE', KEYS[2], ARGV[4])
+"""
+_RETIRED_METHODS = "Push", "PushPacked"
 _OPTIONS = (
-    *KEEPALIVE,
+    *CHANNEL_OPTIONS,
+    ("grpc.http2.lookahead_bytes", 256 << 10),  # The window, which no probe enlarges.
     ("grpc.http2.min_ping_interval_without_data_ms", PING_MS // 2),
     ("grpc.max_receive_message_length", _MESSAGE_BYTES_LIMIT),
     # An agent has one stream, and opens a new connection for the next.
@@ -89,6 +93,7 @@ class Guard(NamedTuple):
 class _Stream:
     token: str
     rate: TokenBucket = field(default_factory=lambda: TokenBucket(BYTES_PER_SECOND, BURST_BYTES))
+    acknowledger: Acknowledger = field(default_factory=Acknowledger)
     jobs: set[JobId] = field(default_factory=set)
     pods: dict[JobId, set[str]] = field(default_factory=dict)  # As noted in Redis.
     patient_after: float = 0.0
@@ -98,107 +103,95 @@ class Ingest:
     def __init__(self, client: redis.asyncio.Redis, guard: Guard | None = None) -> None:
         self._redis: Any = client
         self._guard, self._past = guard, PastPlacements(client)
-        self._appender = Appender(
-            client, lambda: (STREAM_ENTRIES_LIMIT, _STREAM_MS_LIMIT), self._pause
-        )
-        self._outage = Backoff(log, "Storing batches")
+        self._appender = Appender(client, self._pause)
         self._complain_at = 0.0
-        self.streams = self.denied = self.stored = self.stored_bytes = self.refused = 0
+        self.streams = self.denied = self.refused = 0
 
-    async def push(self, messages: AsyncIterator[bytes], context: Any) -> AsyncIterator[Ack]:
-        unpack = Unpacker(_MESSAGE_BYTES_LIMIT).unpack
+    async def push(self, _: AsyncIterator[bytes], context: Any) -> None:
         headers = dict(context.invocation_metadata() or ())
         stream = _Stream(headers.get(TOKEN_HEADER, "").removeprefix(TOKEN_SCHEME))
+        reader = asyncio.create_task(self._read(stream, context))
         self.streams += 1
         try:
-            if self._guard:  # Before a stranger's first message is even read.
-                await self._guard.reviewer.node_of(stream.token)
-            async for message in messages:
-                ack = await self._take(stream, data := unpack(message))
-                self.refused += bool(ack.refusal)
-                yield ack
-                if pause := stream.rate.spend(max(len(data), _LEAST_COST)):
-                    await asyncio.sleep(pause)
+            async for ack in stream.acknowledger:
+                await context.write(ack)
         except Denied as denial:
             self._note_denial(context.peer(), denial)
             await context.abort(denial.code, str(denial))
-        except TooLarge as error:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        except BadInput as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except redis.RedisError as error:
-            self._outage.failed(error)
+            self._appender.outage.failed(error)
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it cannot store batches")
         finally:
             self.streams -= 1
+            reader.cancel()
+            stream.acknowledger.close()
 
-    async def _take(self, stream: _Stream, data: bytes) -> Ack:
+    async def _read(self, stream: _Stream, context: Any) -> None:
+        failure = None
         try:
-            batch = FeatureBatch.FromString(data)
-        except DecodeError:
-            return Ack(refusal="A message was not a FeatureBatch.")
-        job = JobId.of(batch)
-        reason = (
-            refusal(batch, len(data))
-            or await self._trespass(stream, batch)
-            or await self._overcrowding(stream, job)
-        )
-        if reason:
-            return Ack(sequence=batch.sequence, refusal=reason)
-        requests = await self._store(job, data)
-        ack = Ack(sequence=batch.sequence, kernel_pids=requests.kernels.get(batch.node, []))
-        if requests.stacks and batch.stacks.request == requests.stacks:
-            await self._keep_stacks(job, batch)
-        elif requests.stacks:
-            ack.stacks.CopyFrom(StackRequest(job=batch.job, id=requests.stacks))
-        return ack
+            if self._guard:  # Before a stranger's first message is even read.
+                await self._guard.reviewer.node_of(stream.token)
+            while isinstance(data := await context.read(), bytes):
+                try:
+                    await self._take(stream, data)
+                except Refused as refused:
+                    self.refused += 1
+                    await stream.acknowledger.refuse(refused.sequence, str(refused))
+                if pause := stream.rate.spend(max(len(data), _LEAST_COST)):
+                    await asyncio.sleep(pause)
+        except Exception as error:
+            failure = error
+        await stream.acknowledger.settled()
+        stream.acknowledger.close(failure)
 
-    async def _keep_stacks(self, job: JobId, batch: FeatureBatch) -> None:
-        key, pipeline = (
-            keys.JobKeys.of(job).stack_answers(batch.stacks.request),
-            self._redis.pipeline(),
-        )
-        pipeline.hset(key, batch.node, batch.stacks.SerializeToString())
-        await pipeline.expire(key, _STACKS_KEPT_SECONDS).execute()
+    async def _take(self, stream: _Stream, data: bytes) -> None:
+        """Raises Refused. It hardly ever waits, and least of all for the batch to be stored."""
+        header = read_header(data)
+        if self._guard:
+            await self._authorise(self._guard, stream, header)
+        if header.job not in stream.jobs:
+            await self._require_room(header)
+            stream.jobs.add(header.job)
+        if header.stacks:
+            await self._keep_stacks(header, header.stacks)
+        self._appender.append(header, data, stream.acknowledger)
+        if not stream.acknowledger.expect(len(data)):
+            await stream.acknowledger.settled()
 
-    async def _trespass(self, stream: _Stream, batch: FeatureBatch) -> str:
-        if not self._guard:
-            return ""
-        if (node := await self._guard.reviewer.node_of(stream.token)) != batch.node:
-            reason = f"the token is of node {node}, not {printable(batch.node)}"
+    async def _keep_stacks(self, header: Header, answer: StackAnswer) -> None:
+        its = keys.JobKeys.of(header.job)
+        used = its.stack_request, its.stack_answers(answer.request)
+        arguments = answer.request, header.node, answer.SerializeToString(), _STACKS_KEPT_SECONDS
+        await self._redis.eval(_KEEP_STACKS, len(used), *used, *arguments)
+
+    async def _authorise(self, guard: Guard, stream: _Stream, header: Header) -> None:
+        """For every batch, so that it stops the moment that a token or a placement runs out."""
+        job, pods = header.job, header.pods
+        if (node := await guard.reviewer.node_of(stream.token)) != header.node:
+            reason = f"the token is of node {node}, not {printable(header.node)}"
             raise Denied(grpc.StatusCode.PERMISSION_DENIED, reason)
-        job, pods = JobId.of(batch), {rank.pod for rank in batch.ranks}
-        if job == JobId.of_node(self._guard.namespace, node) and not pods:
-            return ""
+        if not pods and job == JobId.of_node(guard.namespace, node):
+            return
         # The agent may have heard of a new pod first. Waiting often would delay its other jobs.
         since, patience = time.monotonic(), _MIRROR_LAG_SECONDS
-        while not self._guard.placements.allows(job, node, pods):
-            patience = _MIRROR_RETURN_SECONDS if self._guard.is_behind() else patience
+        while not guard.placements.allows(job, node, pods):
+            patience = _MIRROR_RETURN_SECONDS if guard.is_behind() else patience
             if await self._past.allows(job, node, pods):
-                return ""
+                return
             if since < stream.patient_after or time.monotonic() >= since + patience:
                 stream.patient_after = time.monotonic() + 5 * _MIRROR_LAG_SECONDS
-                return f"No MonitoredJob of {job.namespace}/{job.name} has these pods on {node}."
+                reason = f"No MonitoredJob of {job.namespace}/{job.name} has these pods on {node}."
+                raise Refused(header.sequence, reason)
             await asyncio.sleep(0.1)
         if not pods <= (noted := stream.pods.setdefault(job, set())):
             await self._past.note(job, node, noted | pods)
             noted |= pods
-        return ""
 
-    async def _overcrowding(self, stream: _Stream, job: JobId) -> str:
-        if job not in stream.jobs:
-            if not await self._redis.eval(
-                _HAS_ROOM, 1, keys.JOBS, keys.encode_job(job), JOBS_LIMIT
-            ):
-                return f"The controller already has its limit of {JOBS_LIMIT} jobs."
-            stream.jobs.add(job)
-        return ""
-
-    async def _store(self, job: JobId, data: bytes) -> Requests:
-        requests = await self._appender.append(job, data)
-        self._outage.succeeded()
-        self.stored, self.stored_bytes = self.stored + 1, self.stored_bytes + len(data)
-        return requests
+    async def _require_room(self, header: Header) -> None:
+        job = keys.encode_job(header.job)
+        if not await self._redis.eval(_HAS_ROOM, 1, keys.JOBS, job, JOBS_LIMIT):
+            reason = f"The controller already has its limit of {JOBS_LIMIT} jobs."
+            raise Refused(header.sequence, reason)
 
     def _pause(self) -> float:
         """With few agents, nothing would gather in it."""
@@ -212,12 +205,12 @@ class Ingest:
 
     async def keep_watch(self, vitals: Vitals, stop: threading.Event) -> None:
         """Until `stop` is set, follows what must be known even when no agent is sending."""
-        has_redis = False
+        has_redis, appender = False, self._appender
         vitals.ready_when("Redis does not answer, or takes no writes", lambda: has_redis)
         vitals.gauge("ingest_streams", "Agents that are connected.", lambda: self.streams)
         vitals.counter("ingest_streams_denied", "Streams without an identity.", lambda: self.denied)
-        vitals.counter("ingest_batches", "Batches stored.", lambda: self.stored)
-        vitals.counter("ingest_bytes", "Their size, uncompressed.", lambda: self.stored_bytes)
+        vitals.counter("ingest_batches", "Batches stored.", lambda: appender.stored)
+        vitals.counter("ingest_bytes", "Their size.", lambda: appender.stored_bytes)
         vitals.counter("ingest_batches_refused", "Batches refused.", lambda: self.refused)
         beat = vitals.heartbeat("ingest")
         vitals.started()
@@ -230,6 +223,18 @@ class Ingest:
             except redis.RedisError:
                 has_redis = False
             await asyncio.to_thread(stop.wait, 1)
+
+
+async def _turn_away(_: AsyncIterator[bytes], context: Any) -> None:
+    advice = "upgrade the agents with the controller"
+    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"this agent is too old; {advice}")
+
+
+def _handler(ingest: Ingest) -> Any:
+    streaming: Any = grpc.stream_stream_rpc_method_handler
+    methods = dict.fromkeys(_RETIRED_METHODS, streaming(_turn_away))
+    methods[PUSH] = streaming(ingest.push, None, Ack.SerializeToString)
+    return grpc.method_handlers_generic_handler(SERVICE, methods)
 
 
 def _listen(server: Any, address: str, credentials: grpc.ServerCredentials | None) -> None:
@@ -255,11 +260,7 @@ def serve(
     async def serving() -> None:
         async with connect_async(redis_url) as client:
             ingest = Ingest(client, guard)
-            push: Any = grpc.stream_stream_rpc_method_handler(
-                ingest.push, None, Ack.SerializeToString
-            )
-            handlers = [grpc.method_handlers_generic_handler(SERVICE, {"PushPacked": push})]
-            server = grpc.aio.server(handlers=handlers, options=_OPTIONS)
+            server = grpc.aio.server(handlers=[_handler(ingest)], options=_OPTIONS)
             _listen(server, address, credentials)
             await server.start()
             if not (guard or is_loopback(address)):

@@ -17,13 +17,14 @@ JOBS = f"{PREFIX}:jobs"  # A set of every job that has keys, each as JSON.
 WORKERS = f"{PREFIX}:workers"  # A hash: each replica's load, and until when that holds.
 # A backstop: a worker deletes a job's keys when the job ends.
 EXPIRY_SECONDS = 7 * 24 * 3600
+CACHED_JOBS = 32768  # More than one Redis may have.
 
 
 class JobKeys(NamedTuple):
     """In the order in which the scripts take them."""
 
     lease: str  # The token of the worker that holds the job.
-    batches: str  # A stream. Each entry has a batch and the time of its arrival, by Redis's clock.
+    batches: str  # A stream. Each entry has a batch, and the bytes of all the job's so far.
     state: str  # A hash: the snapshot, its last batch, its Active findings, the number of ranks.
     outbox: str  # A hash: findings that the API server has yet to take, by name.
 
@@ -35,11 +36,6 @@ class JobKeys(NamedTuple):
     def past(self) -> str:
         """What `batches` held at the start of the job's latest incidents, stops and gaps."""
         return f"{self.batches}:past"
-
-    @property
-    def bytes_so_far(self) -> str:
-        """The size of all the batches that `batches` has been given."""
-        return f"{self.batches}:bytes"
 
     @property
     def pods(self) -> str:
@@ -61,15 +57,17 @@ class JobKeys(NamedTuple):
         return f"{self.state}:stack-answers:{request}"
 
 
-@lru_cache(maxsize=32768)
+@lru_cache(maxsize=CACHED_JOBS)
 def _keys(job: JobId) -> tuple[str, ...]:
     tag = hashlib.sha256(encode_job(job)).hexdigest()[:24]  # A job's name may hold braces.
     return tuple(f"{PREFIX}:{{{tag}}}:{field}" for field in JobKeys._fields)
 
 
+@lru_cache(maxsize=CACHED_JOBS)
 def encode_job(job: JobId) -> bytes:
     return msgspec.json.encode(job)
 
 
+@lru_cache(maxsize=CACHED_JOBS)
 def decode_job(data: bytes) -> JobId:
     return msgspec.json.decode(data, type=JobId)

@@ -23,11 +23,13 @@ _ENTRIES_PER_READ = 500
 _TAKE = """#!lua flags=allow-oom
 return redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2])
 """
+_RENEW = """#!lua flags=allow-oom
+return redis.call('GET', KEYS[1]) == ARGV[1] and redis.call('PEXPIRE', KEYS[1], ARGV[2])
+"""
 _FENCE = """#!lua flags=allow-oom
-local lease, batches, state, outbox, past, pods, bytes = unpack(KEYS)
+local lease, batches, state, outbox, past, pods = unpack(KEYS)
 if redis.call('GET', lease) ~= ARGV[1] then return false end
 """
-_RENEW = "return redis.call('PEXPIRE', lease, ARGV[2])"
 _RELEASE = "return redis.call('DEL', lease)"
 _UNPUBLISHED = "return redis.call('HGETALL', outbox)"
 _TRACKED = """
@@ -76,7 +78,7 @@ return 1
 _RETIRE = """
 if redis.call('EXISTS', outbox) == 1 then return 0 end
 if #redis.call('XRANGE', batches, '(' .. ARGV[2], '+', 'COUNT', 1) > 0 then return 0 end
-return redis.call('DEL', lease, batches, state, past, pods, bytes)
+return redis.call('DEL', lease, batches, state, past, pods)
 """
 
 
@@ -117,6 +119,7 @@ class Lease:
         self._token = secrets.token_hex(16)
         self.job = job
         self.keys = JobKeys.of(job)
+        self.snapshot_bytes = 0  # As last saved under this lease.
 
     @classmethod
     def take(cls, client: redis.Redis, job: JobId, seconds: float) -> Self | None:
@@ -125,22 +128,18 @@ class Lease:
         return lease if taken else None
 
     def _run(self, script: str, *arguments: object) -> Any:
-        if (result := self._send(self._redis, script, *arguments)) is None:
+        keys = *self.keys, self.keys.past, self.keys.pods
+        result = self._redis.eval(_FENCE + script, len(keys), *keys, self._token, *arguments)
+        if result is None:
             raise LeaseLost
         return result
-
-    def _send(self, to: Any, script: str, *arguments: object) -> Any:
-        keys = *self.keys, self.keys.past, self.keys.pods, self.keys.bytes_so_far
-        # A cluster's pipeline has no `eval`.
-        return to.execute_command(
-            "EVAL", _FENCE + script, len(keys), *keys, self._token, *arguments
-        )
 
     def check(self) -> None:
         self._run("return 1")
 
     def renew(self) -> None:
-        self._run(_RENEW, self._milliseconds)
+        if not all(renew_all(self._redis, [self])):
+            raise LeaseLost
 
     def release(self) -> None:
         self._run(_RELEASE)
@@ -187,6 +186,7 @@ class Lease:
         trouble = names * (names != b"[]") + legacy.marks
         left = *kept, trouble, legacy.read_until
         oldest = self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *left, *pairs)
+        self.snapshot_bytes = len(snapshot)
         return time_of(oldest)
 
     def leave_healthy_past(self, data: bytes) -> None:
@@ -219,7 +219,8 @@ class Lease:
 
 def renew_all(client: redis.Redis, leases: Sequence[Lease]) -> list[bool]:
     """In one round trip. Says of each whether it is still held."""
-    pipeline = client.pipeline(transaction=False)
+    pipeline: Any = client.pipeline(transaction=False)
     for lease in leases:
-        lease._send(pipeline, _RENEW, lease._milliseconds)
+        arguments = lease.keys.lease, lease._token, lease._milliseconds
+        pipeline.execute_command("EVAL", _RENEW, 1, *arguments)  # A cluster's has no `eval`.
     return [reply is not None for reply in pipeline.execute()]

@@ -12,8 +12,8 @@ from gpusleuth_controller.store.keys import JOBS, WORKERS, JobKeys, decode_job
 from gpusleuth_core.batches import JobId
 
 # Shared equally among the jobs, so that one job's backlog does not hold up the others.
-_ENTRIES_PER_READ = 500
-_LEAST_SHARE = 8
+_ENTRIES_PER_READ = 2000
+_LEAST_SHARE = 32
 _POLL_SECONDS = 0.1
 # A replica, or a server that cannot save, refuses any script that might write. The key finds it.
 WRITE_CHECK = "#!lua flags=allow-oom\nreturn 1", 1, WORKERS
@@ -32,8 +32,8 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, entry_id: bytes, fields: Mapping[bytes, bytes]) -> Self:
-        numbers = (int(fields.get(name, 0)) for name in (b"at", b"total"))
-        return cls(entry_id, fields.get(b"batch", b""), *numbers)
+        stamp = fields.get(b"at") or entry_id.partition(b"-")[0]
+        return cls(entry_id, fields.get(b"batch", b""), int(stamp), int(fields.get(b"total", 0)))
 
     @property
     def arrived_at(self) -> float:

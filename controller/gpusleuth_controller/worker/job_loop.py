@@ -1,37 +1,45 @@
 """One turn of one held job: diagnose what has come, let silence pass, save, and see it end."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from prometheus_client import Histogram
-
 from gpusleuth_controller.store.leases import Lease
 from gpusleuth_controller.store.reads import Entry, Store
+from gpusleuth_controller.worker.delays import Delays
 from gpusleuth_controller.worker.job_session import JobSession, Tally
 from gpusleuth_controller.worker.late_data import LONGEST_GAP_SECONDS
 from gpusleuth_core.backoff import LONGEST_SECONDS
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob
-from gpusleuth_core.metrics import PREFIX
 from gpusleuth_core.vitals import Vitals
 
-_DELAY_BUCKETS = (0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30)
+_ENTRIES_PER_FEED = 128  # A finding is saved after these, and not after the rest of a backlog.
+# Redis logs snapshots as it logs batches. So a calm job's next one waits for this many times its
+# size in batches, or for as many as a successor should have to read again.
+_BATCHES_PER_SNAPSHOT, _MOST_UNSAVED_BYTES = 25, 32 << 20
 
 
 @dataclass(frozen=True)
 class Pace:
     """In seconds."""
 
-    upkeep: float = 1.0  # Between renewals of leases, and between a silent job's ticks.
+    upkeep: float = 1.0  # Between looks for free jobs, and between a silent job's ticks.
     lease: float = 10.0
     save: float = 5.0  # Between snapshots, when no finding changes.
+    calm_save: float = 30.0  # At most, for a healthy job that is being heard.
     # After a start or an outage, agents are still waiting to retry. That silence is ours, and
     # resolving findings because of it would split one incident in two.
     settle: float = 3 * LONGEST_SECONDS
     linger: float = 5.0  # How long a job with no MonitoredJob must be silent to have ended.
     stay: float = 30.0  # Before a job may move on to even out the load.
     cut_off: float = 3.0  # Of silence from a job whose pods and ranks have not ended.
+
+    @property
+    def renew(self) -> float:
+        """At least, between renewals of the leases. They are made at an upkeep."""
+        return min(2 * self.upkeep, self.lease / 5)
 
 
 class JobLoop:
@@ -50,6 +58,7 @@ class JobLoop:
         self._store, self._pace, self._announce = store, pace, announce
         self._is_monitored, self._settings = is_monitored, settings
         self.tally, self._lags = Tally(), dict[JobId, float]()
+        self._unsaved_bytes, self._delays = Counter[JobId](), Delays()
         self.await_agents()
         self._show_in(vitals)
 
@@ -63,15 +72,15 @@ class JobLoop:
         vitals.counter("worker_values_skipped", "Unknown or absurd.", lambda: tally.skipped_values)
         vitals.counter("worker_errors", "Inputs that diagnosis failed on.", lambda: tally.errors)
         vitals.counter("worker_cpu_seconds", "Diagnosing and saving.", lambda: tally.cpu_seconds)
-        name, meaning = f"{PREFIX}worker_delay_seconds", "From stored to diagnosed, by batch."
-        self._delays = Histogram(name, meaning, buckets=_DELAY_BUCKETS, registry=vitals.registry)
+        vitals.registry.register(self._delays)
 
     def await_agents(self) -> None:
         """For a while from now, no job's silence counts."""
         self._settled_at = time.monotonic() + self._pace.settle
 
-    def clear_lag(self, job: JobId) -> None:
+    def forget(self, job: JobId) -> None:
         self._lags.pop(job, None)
+        self._unsaved_bytes.pop(job, None)
 
     def tend(self, held: JobSession, entries: list[Entry], now: float, started: float) -> bool:
         """Says whether the job goes on. `now` is Redis's time, and `started` ours, of the read."""
@@ -88,15 +97,9 @@ class JobLoop:
             held.note_disruptions(monitored.disruptions)
         if entries:
             held.heard_at = time.monotonic()
-            for entry in entries + self._store.read_on(held.lease.keys.batches, entries):
-                held.feed([entry])
-                if held.has_news:  # The rest of a backlog must not hold up a finding.
-                    self._save(held)
-                held.undiagnosed.append(entry.arrived_at)
-                while len(held.undiagnosed) > held.batches_held:
-                    delay = now + time.monotonic() - started - held.undiagnosed.popleft()
-                    self._delays.observe(max(delay, 0))
-            self._lags[held.lease.job] = now + time.monotonic() - started - entries[-1].arrived_at
+            entries += self._store.read_on(held.lease.keys.batches, entries)
+            for first in range(0, len(entries), _ENTRIES_PER_FEED):
+                self._feed(held, entries[first : first + _ENTRIES_PER_FEED], now - started)
         if started - held.kept_up_at >= self._pace.upkeep:
             held.kept_up_at = started
             if not self._keep_up(held, now, started - held.heard_at):
@@ -104,6 +107,18 @@ class JobLoop:
         if held.has_news:
             self._save(held)
         return True
+
+    def _feed(self, held: JobSession, entries: list[Entry], clock_offset: float) -> None:
+        held.feed(entries)
+        job, waiting = held.lease.job, held.undiagnosed
+        self._unsaved_bytes[job] += sum([len(entry.data) for entry in entries])
+        waiting += [entry.arrived_at for entry in entries]
+        if held.has_news:
+            self._save(held)
+        now = time.monotonic() + clock_offset
+        diagnosed = [waiting.popleft() for _ in range(len(waiting) - held.batches_held)]
+        self._delays.observe(diagnosed, now)
+        self._lags[job] = now - entries[-1].arrived_at
 
     def _keep_up(self, held: JobSession, now: float, silence: float) -> bool:
         silent = silence >= self._pace.upkeep
@@ -115,15 +130,22 @@ class JobLoop:
             return self._end(held, now, silence)
         if silent and settled:
             held.tick(now)
-            self.clear_lag(held.lease.job)
+            self._lags.pop(held.lease.job, None)
         if settled or not silent:
             held.update_progress()
         if requests := held.kernel_requests():
             self._store.request_kernels(held.lease.job, requests, 2 * self._pace.upkeep)
-        if time.monotonic() - held.saved_at >= self._pace.save:
+        # A silent job's agents may be waiting for the room in Redis that a save makes.
+        if self._is_save_due(held, is_calm=held.may_move and not silent):
             self._save(held)
         held.could_move = held.may_move
         return True
+
+    def _is_save_due(self, held: JobSession, *, is_calm: bool) -> bool:
+        enough = min(_BATCHES_PER_SNAPSHOT * held.lease.snapshot_bytes, _MOST_UNSAVED_BYTES)
+        may_wait = is_calm and self._unsaved_bytes[held.lease.job] < enough
+        interval = self._pace.calm_save if may_wait else self._pace.save
+        return time.monotonic() - held.saved_at >= interval
 
     def _end(self, held: JobSession, now: float, silence: float) -> bool:
         """Says whether the job must still be held."""
@@ -131,7 +153,7 @@ class JobLoop:
             held.tick(now)
             return True
         held.finish(now)
-        self.clear_lag(held.lease.job)
+        self._lags.pop(held.lease.job, None)
         self._save(held)
         is_awaited = held.awaits_backlog and silence < LONGEST_GAP_SECONDS
         return is_awaited or not held.lease.retire(held.cursor)
@@ -139,6 +161,6 @@ class JobLoop:
     def _save(self, held: JobSession) -> None:
         news = held.has_news
         held.save()
-        held.saved_at = time.monotonic()
+        held.saved_at, self._unsaved_bytes[held.lease.job] = time.monotonic(), 0
         if news:
             self._announce(held.lease)

@@ -15,7 +15,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 
 import redis
@@ -37,11 +36,11 @@ log = logging.getLogger(__name__)
 _THREADS = 16
 _UPKEEPS_BEFORE_ANYONE_TAKES = 3
 
+# A turn costs about the same for one batch as for a hundred, so they are left to gather: for this
+# share of an upkeep for each job, within these bounds.
+_GATHERING, _LEAST_GATHERING, _MOST_GATHERING = 0.002, 0.1, 0.25
 
-@dataclass
-class _Task:
-    future: futures.Future[bool]
-    submitted_at: float
+_Line = SerialExecutor[JobSession, bool]
 
 
 class Worker:
@@ -69,11 +68,11 @@ class Worker:
         )
         self._replicas = Replicas(store.redis, pace.lease)
         self._held: dict[JobId, JobSession] = {}
-        self._tasks: dict[JobSession, _Task] = {}
+        self._tasks: dict[JobSession, float] = {}  # When each was submitted, oldest first.
         self._free_since: dict[JobId, float] = {}
         self._given_up: set[JobId] = set()
         self._leaving: list[JobSession] = []  # To even out the load, each once it has no task.
-        self._upkeep_at, self._lost_leases = 0.0, 0
+        self._upkeep_at, self._renew_at, self._lost_leases = 0.0, 0.0, 0
         self.ledger = self._job_loop.tally.ledger
         vitals.gauge("worker_jobs", "Jobs that this replica holds.", lambda: len(self._held))
         vitals.gauge("worker_load", "Their ranks, and 4 for each job.", self._load)
@@ -89,10 +88,10 @@ class Worker:
     def run(self, stop: threading.Event) -> None:
         backoff = Backoff(log, "Reading batches from Redis")
         with futures.ThreadPoolExecutor(_THREADS, "diagnosis") as pool:
-            line: SerialExecutor[bool] = SerialExecutor(pool)
+            line = _Line(pool)
             while not stop.is_set():
-                oldest = time.monotonic() - STUCK_SECONDS
-                if all(task.submitted_at > oldest for task in self._tasks.values()):
+                now = time.monotonic()
+                if now - next(iter(self._tasks.values()), now) < STUCK_SECONDS:
                     self._beat()
                 try:
                     self._turn(line, stop)
@@ -101,13 +100,13 @@ class Worker:
                     stop.wait(backoff.failed(error))
                     self._job_loop.await_agents()
         with suppress(redis.RedisError):
-            self._collect()
+            self._collect(line)
             self._replicas.leave()
             for held in self.held():
                 self._give_up(held)
 
-    def _turn(self, line: SerialExecutor[bool], stop: threading.Event) -> None:
-        self._collect()
+    def _turn(self, line: _Line, stop: threading.Event) -> None:
+        self._collect(line)
         self._let_go()
         glance = self._pace.upkeep / 20
         wait = glance if self._tasks else self._pace.upkeep / 4
@@ -118,32 +117,43 @@ class Worker:
         now, started = self._store.now(), time.monotonic()
         cursors = {held.lease.keys.batches: held.cursor for held in idle}
         arrivals = self._store.read(cursors, wait) if cursors else {}
-        submitted = 0
-        for held in idle:
-            entries = arrivals.get(held.lease.keys.batches, [])
-            if entries or started - max(held.kept_up_at, held.heard_at) >= self._pace.upkeep:
-                future = line.add(partial(self._job_loop.tend, held, entries, now, started))
-                self._tasks[held], submitted = _Task(future, started), submitted + 1
+        tend, is_submitted = self._job_loop.tend, False
+        silent_before = started - self._pace.upkeep
+        for held, key in zip(idle, cursors, strict=True):
+            entries = arrivals.get(key)
+            if entries or (held.heard_at <= silent_before and held.kept_up_at <= silent_before):
+                line.add(held, partial(tend, held, entries or [], now, started))
+                self._tasks[held], is_submitted = started, True
         line.urge()
-        # A turn costs about the same for one batch as for a hundred, so let some gather.
-        if submitted:
-            stop.wait(max(started + 2 * glance - time.monotonic(), 0))
+        if is_submitted:
+            self._gather(line, stop, started)
         if started >= self._upkeep_at:
             self._upkeep_at = started + self._pace.upkeep
-            self._collect()
-            self._renew()
+            self._collect(line)
+            if started >= self._renew_at:
+                self._renew()
+                self._renew_at = started + self._pace.renew
             self._share()
 
-    def _collect(self) -> None:
+    def _gather(self, line: _Line, stop: threading.Event, started: float) -> None:
+        share = min(max(len(self._held) * _GATHERING, _LEAST_GATHERING), _MOST_GATHERING)
+        until, glance = started + share * self._pace.upkeep, _LEAST_GATHERING * self._pace.upkeep
+        while (left := until - time.monotonic()) > 0 and not stop.wait(min(left, glance)):
+            line.urge()
+
+    def _collect(self, line: _Line) -> None:
         """Raises one of Redis's errors once every finished task is accounted for."""
         failure = None
-        for held in [held for held, task in self._tasks.items() if task.future.done()]:
-            try:
-                with self._holding(held):
-                    if not self._tasks.pop(held).future.result():
-                        self._forget(held)
-            except redis.RedisError as error:
-                failure = error
+        for held, goes_on in line.finished():
+            del self._tasks[held]
+            if isinstance(goes_on, Exception):
+                try:
+                    with self._holding(held):
+                        raise goes_on
+                except redis.RedisError as error:
+                    failure = error
+            elif not goes_on:
+                self._forget(held)
         if failure:
             raise failure
 
@@ -218,7 +228,7 @@ class Worker:
 
     def _forget(self, held: JobSession) -> None:
         self._held.pop(held.lease.job, None)
-        self._job_loop.clear_lag(held.lease.job)
+        self._job_loop.forget(held.lease.job)
 
     def _lose(self, held: JobSession) -> None:
         log.warning("Lost the lease on %s/%s.", held.lease.job.namespace, held.lease.job.name)

@@ -40,6 +40,7 @@ class Backlog:
         self._bytes = 0
         self._changed = threading.Condition()
         self.dropped = 0
+        self.is_sealed = False
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -81,11 +82,19 @@ class Backlog:
                 self._bytes -= len(entry.data)
                 self._changed.notify_all()
 
-    def next_after(self, sequence: int, timeout: float) -> Entry | None:
+    def seal(self) -> None:
+        """No more batches will come, so `next_after` stops waiting for them."""
         with self._changed:
-            if not self._changed.wait_for(
-                lambda: next(reversed(self._entries), sequence) > sequence, timeout
-            ):
+            self.is_sealed = True
+            self._changed.notify_all()
+
+    def next_after(self, sequence: int, timeout: float) -> Entry | None:
+        def has_one() -> bool:
+            return next(reversed(self._entries), sequence) > sequence
+
+        with self._changed:
+            self._changed.wait_for(lambda: has_one() or self.is_sealed, timeout)
+            if not has_one():
                 return None
             entry = next(entry for entry in self._entries.values() if entry.sequence > sequence)
         if entry.is_packed:

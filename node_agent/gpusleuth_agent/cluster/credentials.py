@@ -11,13 +11,13 @@ import grpc
 import grpc._common
 
 from gpusleuth_core.errors import BadInput, SleuthError
-from gpusleuth_core.transport import KEEPALIVE, TOKEN_HEADER, TOKEN_SCHEME
+from gpusleuth_core.transport import CHANNEL_OPTIONS, TOKEN_HEADER, TOKEN_SCHEME
 
 # Waits wake ten times a second so that the main thread sees signals, but ours are on other threads.
 grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0
 
 _OPTIONS = (
-    *KEEPALIVE,
+    *CHANNEL_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     # The backlog does the resending, and a shared subchannel would add its own, longer, backoff.
     ("grpc.enable_retries", 0),

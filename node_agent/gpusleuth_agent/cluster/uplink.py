@@ -1,7 +1,8 @@
 """Streams batches to the controller, from a thread, so that an outage never delays a measurement.
 
 A batch stays in the backlog until it is acknowledged, and every new stream starts with the oldest
-one there. The controller may therefore get a batch twice, and diagnosis ignores the second.
+one there. Acknowledgements are cumulative and take up to two seconds, so after a failure the
+controller gets a few batches twice, and diagnosis ignores the second.
 """
 
 import logging
@@ -19,8 +20,7 @@ from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_core.backoff import Backoff
 from gpusleuth_core.batches import Ack, FeatureBatch, JobId
 from gpusleuth_core.errors import SleuthError
-from gpusleuth_core.packing import Packer
-from gpusleuth_core.transport import BATCH_BYTES_LIMIT, PUSH_METHOD
+from gpusleuth_core.transport import BATCH_BYTES_LIMIT, MOST_UNACKNOWLEDGED, PUSH_METHOD
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 STREAM_SECONDS = 600.0
 # A controller that is frozen or cut off gives no error for a long time.
 ANSWER_SECONDS = 10.0
-# Few, so that batches wait in the backlog, where the wait is known, and not in a socket.
-_MOST_UNANSWERED = 32
 _WAITED_FIELD_BYTES = 6
 _POLL_SECONDS = 0.5
 _FLUSH_SECONDS = 2.0
@@ -42,25 +40,32 @@ class _Stream:
 
     def __init__(self, backlog: Backlog, closed: threading.Event) -> None:
         self._backlog, self._closed = backlog, closed
-        self._room = threading.Semaphore(_MOST_UNANSWERED)
+        self._room = threading.Semaphore(MOST_UNACKNOWLEDGED)
+        self._unanswered: deque[int] = deque()
         self._answered_at = time.monotonic()
         self.ended = threading.Event()
-        self.is_worn_out = self.is_unanswered = False
+        self.is_finished = self.is_unanswered = False
 
     def outgoing(self) -> Iterator[bytes]:
+        """When it ends, the controller acknowledges the rest at once."""
         sequence, until = 0, time.monotonic() + random.uniform(0.5, 1) * STREAM_SECONDS
-        while not (self.ended.is_set() or self._closed.is_set() or self.is_worn_out):
+        while not (self.ended.is_set() or self._closed.is_set() or self.is_finished):
             entry = self._backlog.next_after(sequence, _POLL_SECONDS)
             if entry and self._room.acquire(timeout=_POLL_SECONDS):
                 sequence, waited = entry.sequence, time.monotonic() - entry.added_at
+                self._unanswered.append(sequence)
                 # Protocol buffers that are joined read as one, so the batch need not be unpacked.
                 lateness = FeatureBatch(waited_ms=round(min(waited, 1e6) * 1000) * (waited >= 1))
                 yield entry.data + lateness.SerializeToString()
-            self.is_worn_out = time.monotonic() >= until
+            self.is_finished = time.monotonic() >= until or (not entry and self._backlog.is_sealed)
 
-    def answered(self) -> None:
-        self._answered_at = time.monotonic()
-        self._room.release()
+    def answered(self, sequence: int) -> list[int]:
+        """Gives the batches that an acknowledgement settles."""
+        self._answered_at, settled = time.monotonic(), []
+        while self._unanswered and self._unanswered[0] <= sequence:
+            settled.append(self._unanswered.popleft())
+            self._room.release()
+        return settled
 
     def await_answers(self, cancel: Callable[[], object]) -> None:
         while not self.ended.wait(_POLL_SECONDS):
@@ -90,6 +95,7 @@ class Uplink:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.backlog.seal()
         if not self.backlog.wait_empty(_FLUSH_SECONDS):
             log.warning("Stopping with %d batches not delivered.", len(self.backlog))
         self._closed.set()
@@ -129,35 +135,38 @@ class Uplink:
                 failure = self._stream(backoff)
                 if failure and not self._closed.is_set():
                     self._closed.wait(backoff.failed(failure))
+            elif self.backlog.is_sealed:
+                return
 
     def _stream(self, backoff: Backoff) -> str:
         """Returns why the stream failed, if it did."""
         stream = _Stream(self.backlog, self._closed)
         try:
             with self._credentials.channel(self._address) as channel:
-                push = channel.stream_stream(PUSH_METHOD, Packer().pack, Ack.FromString)
+                push = channel.stream_stream(PUSH_METHOD, bytes, Ack.FromString)
                 acks = push(stream.outgoing(), metadata=self._credentials.headers())
                 threading.Thread(
                     target=stream.await_answers, args=[acks.cancel], daemon=True
                 ).start()
                 for ack in acks:
                     backoff.succeeded()
-                    self._take(ack)
-                    stream.answered()
+                    self._take(ack, stream.answered(ack.sequence))
         except SleuthError as error:
             return str(error)
         except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                return "it is too old for this agent; upgrade the controller with the agents"
             return "it does not answer" if stream.is_unanswered else error.details() or "no reason"
         finally:
             stream.ended.set()
-        return "" if stream.is_worn_out else "the controller closed the stream"
+        return "" if stream.is_finished else "the controller closed the stream"
 
-    def _take(self, ack: Ack) -> None:
+    def _take(self, ack: Ack, settled: list[int]) -> None:
         if ack.refusal:
             self._count_refusal(ack.refusal)
-        else:
-            self.delivered += 1
+        self.delivered += len(settled) - bool(ack.refusal and settled)
         self._kernel_pids.extend(ack.kernel_pids)
         if ack.HasField("stacks"):
             self._stack_requests[JobId.of(ack.stacks)] = ack.stacks.id
-        self.backlog.remove(ack.sequence)
+        for sequence in settled:
+            self.backlog.remove(sequence)
