@@ -1,16 +1,16 @@
-"""What the controller and Redis take for 15 to 1,500 nodes, and whether they are still right.
+"""What the controller and Redis take for up to 1,500 nodes, and whether they are still right.
 
-Simulated nodes of eight ranks replay a real run (scale_rig/jobs.py) over gRPC, with TLS and tokens,
-to a real controller, Redis and API server. A load that this machine cannot carry is sent in slow
-motion. That gives its CPU per batch, memory and findings, but not its real-time delays.
+Simulated nodes of eight GPUs replay recorded jobs (scale_rig/nodes.py) in real time over gRPC, with
+TLS and tokens, to a real controller, Redis and API server.
 
-Runs are named like small:150 (a job on each node), large:512x3 (one job, with three faults in
-turn), small:100+ (a second replica joins at the end) or large:1500@200 (slowed to the load of 200
-nodes). With /stops at the end, the faults stop the job and do not slow it (scale_rig/stops.py).
-`fits` shows what a model fit does to other jobs.
+Runs are named like large:1000 (one job), large:512x3 (with three faults in turn), small:400 (a job
+on each node), 16:512 (jobs of 16 nodes) or small:100+ (a second replica joins at the end). With
+/stops at the end, the faults stop the job and do not slow it. `fits` shows what a model fit does to
+other jobs. The figures are left in .cache/bench/controller_scale.json.
 """
 
 import argparse
+import json
 import re
 import resource
 import sys
@@ -20,92 +20,133 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from scale_rig.fits import JOB_COUNT, waits_beside_fits
-from scale_rig.jobs import RANKS_PER_NODE, WINDOW
+from scale_rig.nodes import RANKS_PER_NODE, WINDOW
 from scale_rig.rig import running_rig
 from scale_rig.runs import WARM_UP, Run, percentile, perform
-from scale_rig.stops import stops
 
-RUNS = (
-    "small:15 large:15 small:100+ small:150 large:150 large:512x2@190 "
-    "small:1500@120 large:1500@200 small:100/stops large:150x5/stops large:512x5@190/stops fits"
-)
+from support.paths import CACHE
+
+RUNS = "large:1000 large:1500 16:512 small:400 16:160/stops fits"
+FIGURES = CACHE / "bench" / "controller_scale.json"
+_LOGGING_NODES = 1500
 
 
 def run_named(name, warm_up):
-    pattern = r"(small|large):([1-9]\d*)(?:x([1-9]))?(\+?)(?:@([1-9]\d*))?(/stops)?"
+    pattern = r"(small|large|[1-9]\d*):([1-9]\d*)(?:x([1-9]))?(\+?)(/stops)?"
     if not (found := re.fullmatch(pattern, name)):
-        sys.exit(f"{name!r} is not a run; write it like small:150, large:512x2@200 or fits.")
-    nodes, is_large = int(found[2]), found[1] == "large"
-    speed, faults = min(int(found[5] or nodes) / nodes, 1), int(found[3] or 1) if is_large else 1
-    if found[6] and faults > len(stops()):
-        sys.exit(f"{name!r} has too many stops: the job ends with number {len(stops())}.")
-    return Run(nodes, is_large, speed, faults, bool(found[4]), warm_up, has_stops=bool(found[6]))
+        sys.exit(f"{name!r} is not a run; write it like small:150, 16:512, large:512x2 or fits.")
+    nodes = int(found[2])
+    if nodes % (size := {"small": 1, "large": nodes}.get(found[1]) or int(found[1])):
+        sys.exit(f"{name!r} is not a run: {nodes} nodes make no whole number of jobs of {size}.")
+    faults = int(found[3] or 1) if size == nodes else 1
+    return Run(nodes, size, faults, bool(found[4]), warm_up, has_stops=bool(found[5]))
 
 
 def p99(ordered):
     return ordered[int(0.99 * len(ordered))]
 
 
-def cost(figures):
+def microseconds(figures):
+    """Of CPU for a batch. An overloaded controller diagnoses fewer than it stores."""
     diagnosing, stored = figures["worker_cpu_seconds_total"], figures["ingest_batches_total"]
-    diagnosis = diagnosing / figures["worker_batches_total"]
-    whole, redis = diagnosis + (figures["cpu"] - diagnosing) / stored, figures["redis_cpu"] / stored
+    diagnosis = diagnosing / max(figures["worker_batches_total"], 1)
+    rest = (figures["cpu"] - diagnosing) / stored
+    seconds = {"controller": diagnosis + rest, "turns": diagnosis, "ingestAndRest": rest}
+    seconds |= {"redis": figures["redis_cpu"] / stored, "senders": figures["sender_cpu"] / stored}
+    return {name: round(value * 1e6) for name, value in seconds.items()}
+
+
+def figures_of(run):
+    healthy, faulty, score = microseconds(run.healthy), microseconds(run.faulty), run.score
+
+    def per_batch(name, figures=run.whole):
+        return figures[name] / figures["ingest_batches_total"]
+
+    return {
+        "nodes": run.nodes,
+        "nodesInAJob": run.job_size,
+        "hasStops": run.has_stops,
+        "isRealTime": run.is_real_time,
+        "nodesPerCore": round(WINDOW * 1e6 / healthy["controller"]),
+        "nodesPerCoreWithFaults": round(WINDOW * 1e6 / faulty["controller"]),
+        "microsecondsPerBatch": healthy,
+        "batchBytes": round(per_batch("ingest_bytes_total")),
+        "redisLogBytesPerSecond": round(per_batch("logged") * _LOGGING_NODES / WINDOW),
+        "nodeBytesPerSecond": round(per_batch("traffic") / WINDOW),
+        "controllerBytesPerRank": round(run.controller_bytes / run.nodes / RANKS_PER_NODE),
+        "redisBytesPerRank": round(run.redis_bytes / run.nodes / RANKS_PER_NODE),
+        "faults": {
+            "planted": score.planted,
+            "found": len(score.found),
+            "misnamed": len(score.misnamed),
+            "wrongRank": len(score.wrong_rank),
+            "false": len(score.false),
+        },
+    }
+
+
+def summary_of(runs):
+    """Each figure is that of the largest run of its shape, of those in real time if any was."""
+
+    def best(is_wanted):
+        fitting = [run for run in runs if is_wanted(run) and not run.has_stops]
+        run = max(fitting, key=lambda run: (run.is_real_time, run.nodes), default=None)
+        return figures_of(run) if run else {}
+
+    large = best(lambda run: run.is_one_job)
+    medium, small = (best(lambda run, n=n: run.job_size == n < run.nodes) for n in (16, 1))
+    carried = [run.job_size for run in runs if run.is_one_job and run.is_real_time]
+    return {
+        "nodesPerCore": large.get("nodesPerCore"),
+        "nodesPerCoreInJobsOf16": medium.get("nodesPerCore"),
+        "nodesPerCoreInJobsOf1": small.get("nodesPerCore"),
+        "ranksInOneJob": max(carried, default=0) * RANKS_PER_NODE,
+        "redisLogBytesPerSecond": large.get("redisLogBytesPerSecond"),
+        "redisLogBytesPerSecondInJobsOf16": medium.get("redisLogBytesPerSecond"),
+        "redisLogBytesPerSecondInJobsOf1": small.get("redisLogBytesPerSecond"),
+        "nodeBytesPerSecond": large.get("nodeBytesPerSecond"),
+        "runs": list(map(figures_of, runs)),
+    }
+
+
+def cost(figures):
     return (
-        f"{whole * 1e3:.2f} ms a batch ({diagnosis * 1e3:.2f} diagnosis, "
-        f"{(whole - diagnosis) * 1e3:.2f} ingest and the rest), {WINDOW / whole:.0f} nodes a core; "
-        f"Redis {redis * 1e3:.2f} ms"
-    )
-
-
-def report_upkeep(run):
-    """Leases and snapshots go by the real clock, so a slowed run has too many for each batch."""
-    upkeep, whole = (each["cpu"] / each["at"] for each in (run.upkeep, run.healthy))
-    batches = run.healthy["ingest_batches_total"] / run.healthy["at"]
-    seconds = (whole - (1 - run.speed) * upkeep) / batches
-    print(
-        f"  {upkeep:.2f} of its {whole:.2f} cores are upkeep; with that slowed too, healthy: "
-        f"{seconds * 1e3:.2f} ms a batch, {WINDOW / seconds:.0f} nodes a core"
-    )
+        "{controller} µs a batch ({turns} diagnosing and saving, {ingestAndRest} ingest and the "
+        "rest); Redis {redis}, senders {senders}"
+    ).format_map(microseconds(figures))
 
 
 def report(run):
-    ranks, score = run.nodes * RANKS_PER_NODE, run.score
-    shape = "one job" if run.is_one_job else "a job each"
-    pace = "in real time" if run.speed == 1 else f"at {run.speed:.2f} of real time"
-    size = run.healthy["ingest_bytes_total"] / run.healthy["ingest_batches_total"]
-    print(f"\n{run.nodes} nodes, {ranks} ranks, {shape}, {pace}; batches of {size / 1e3:.0f} kB")
-    rank_bytes = run.controller_bytes / ranks
-    if run.speed != 1:
-        print("  nodes a core are extrapolated, and delays are those of a lighter load")
-    print(f"  healthy: {cost(run.healthy)}\n  with faults: {cost(run.faulty)}")
-    if run.upkeep:
-        report_upkeep(run)
-    print(f"  memory: {run.idle_bytes / 1e6:.0f} MB + {rank_bytes / 1e3:.0f} kB a rank")
-    if run.speed == 1:
-        print(f"  Redis: {run.redis_bytes / ranks / 1e3:.0f} kB a rank")
+    figures, score = figures_of(run), run.score
+    shape = "one job" if run.is_one_job else f"jobs of {run.job_size}"
+    pace = "in real time" if run.is_real_time else "NOT in real time"
+    print(f"\n{run.nodes} nodes, {run.nodes * RANKS_PER_NODE} ranks, {shape}, {pace}")
+    print(f"  healthy: {figures['nodesPerCore']} nodes a core, {cost(run.healthy)}")
+    print(f"  with faults: {figures['nodesPerCoreWithFaults']} nodes a core, {cost(run.faulty)}")
     print(
-        f"  p99: stored in {p99(run.waits):.2f} s, and then diagnosed within "
+        f"  batches of {figures['batchBytes']} B; {figures['nodeBytesPerSecond'] / 1e3:.2f} kB/s a "
+        f"node; Redis would log {figures['redisLogBytesPerSecond'] / 1e6:.2f} MB/s at "
+        f"{_LOGGING_NODES} nodes\n"
+        f"  memory: {run.idle_bytes / 1e6:.0f} MB + {figures['controllerBytesPerRank'] / 1e3:.0f} "
+        f"kB a rank; Redis {figures['redisBytesPerRank'] / 1e3:.0f} kB a rank\n"
+        f"  p99: acknowledged in {run.wait:.2f} s; from stored to diagnosed "
         f"{percentile(run.healthy, 0.99):g} s healthy, {percentile(run.faulty, 0.99):g} s with "
-        f"faults{', by the slowed clock' * (run.speed != 1)}"
-    )
-    print(
-        f"  {len(score.found)} of {score.planted} faults named with their rank, "
-        f"{len(score.misnamed)} misnamed, {len(score.false)} false in {run.healthy_rank_hours:.0f} "
-        f"healthy rank-hours, {run.errors:.0f} errors, {run.leases_lost:.0f} leases lost"
+        f"faults; {run.lost:.0f} batches lost\n"
+        f"  {len(score.found)} of {score.planted} faults named with their culprit, "
+        f"{len(score.misnamed)} misnamed ({len(score.wrong_rank)} with a wrong rank), "
+        f"{len(score.false)} false in {run.healthy_rank_hours:.0f} healthy rank-hours, "
+        f"{run.errors:.0f} errors, {run.leases_lost:.0f} leases lost"
     )
     if score.found:
-        delays = sorted(delay for _, (_, _, delay) in score.found)
-        times = ", ".join(f"{delay:.2f}" for delay in delays)
-        times = times if run.is_one_job else f"median {median(delays):.2f}, most {delays[-1]:.2f}"
-        print(f"  from the deciding batch to the GPUAnomaly: {times} s")
-    if run.has_stops:
-        for cause in (stop.cause for stop in stops()):
-            waits = [at - p.start for p, (at, *_) in score.found if p.fault.cause == cause]
-            if waits:
-                print(f"    {cause} was due at most {max(waits):.1f} s after its onset")
-    for label, reports in (("misnamed", score.misnamed), ("false", score.false)):
-        for at, finding, *_ in reports[:5]:
-            print(f"    {label}: {finding.job.name} at {at:.0f} s: {finding.status.summary}")
+        delays = [delay for _, (_, _, delay) in score.found]
+        onsets = [at - planted.start for planted, (at, *_) in score.found]
+        for label, times in (("onset to the deciding batch", onsets), ("then to the user", delays)):
+            print(f"  {label}: median {median(times):.2f}, most {max(times):.2f} s")
+    for planted, (at, finding, _) in score.misnamed[:5]:
+        truth = f"{planted.fault.recording.name}'s {planted.fault.name} near rank {planted.rank}"
+        print(f"    misnamed: {truth}, at {at:.0f} s: {finding.status.summary}")
+    for at, finding, _ in score.false[:5]:
+        print(f"    false: {finding.job.name} at {at:.0f} s: {finding.status.summary}")
     if run.shared:
         seconds = run.shared[0][0]["at"]
         loads = (f"{jobs:.0f} jobs, {each['cpu'] / seconds:.2f} cores" for each, jobs in run.shared)
@@ -135,6 +176,8 @@ def main():
             for run in runs:
                 perform(run, rig)
                 report(run)
+        FIGURES.parent.mkdir(parents=True, exist_ok=True)
+        FIGURES.write_text(json.dumps(summary_of(runs), indent=2))
     if "fits" in options.runs:
         report_fits()
 

@@ -1,1 +1,1 @@
-"""The parts of controller_scale.py: made-up clusters that replay a real run."""
+"""The parts of controller_scale.py: made-up clusters that replay recorded GPU jobs."""

@@ -14,11 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpusleuth_core.findings import Finding
 from gpusleuth_core.kube.client import ANOMALIES, MONITORED_JOBS, ApiError
-from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod
-from scale_rig.jobs import node_name
+from gpusleuth_core.kube.monitored_jobs import MOST_LISTED_PODS, MonitoredJob, Pod
+from gpusleuth_core.kube.monitored_nodes import MONITORED_NODES, node_resource
+from scale_rig.nodes import node_name
 from support.clusters import running_cluster
 from support.identities import Account, Authority
-from support.native import compile_c
 from support.servers import RedisServer, free_port
 from support.vitals import get
 
@@ -66,20 +66,9 @@ class Rig:
         return {name: self._tokens[name] for name in names}
 
     @contextmanager
-    def redis(self, speed):
-        """Diagnosis goes by Redis's clock, so that is all that a slowed run must slow."""
-        env = None
-        if speed != 1:
-            library = compile_c(
-                "slow_clock.so", [Path(__file__).with_name("slow_clock.c")], "-shared"
-            )
-            env = {"LD_PRELOAD": str(library), "CLOCK_SPEED": str(speed)}
-        with TemporaryDirectory() as folder, RedisServer(Path(folder), env) as server:
+    def redis(self):
+        with TemporaryDirectory() as folder, RedisServer(Path(folder)) as server:
             server.client.config_set(*_REWRITES_AS_IN_THE_CHART)
-            if (
-                env
-            ):  # That thread sleeps until a time on the slowed clock, and so would never sleep.
-                server.client.config_set("jemalloc-bg-thread", "no")
             yield server
 
     @contextmanager
@@ -105,12 +94,16 @@ class Rig:
             pods = tuple(Pod(node.pod, f"uid-{node.pod}", node.name) for node in job.nodes)
             resource = MonitoredJob(job.id.name, job.id, pods).resource()
             client.request("POST", MONITORED_JOBS.path(namespace), resource)
+            if len(pods) > MOST_LISTED_PODS:
+                shares = [node_resource(pod.node, {job.id: (pod,)}) for pod in pods]
+                _in_threads(partial(client.request, "POST", MONITORED_NODES.path()), shares)
 
         _in_threads(create, jobs)
         yield
         # One request for a thousand of them would time out.
-        for kind in (MONITORED_JOBS, ANOMALIES):
-            paths = [kind.path_of(item) for item in client.items(kind.path(namespace))]
+        for kind in (MONITORED_JOBS, MONITORED_NODES, ANOMALIES):
+            items = (item["metadata"] for item in client.items(kind.path()))
+            paths = [kind.path(item.get("namespace", ""), item["name"]) for item in items]
             _in_threads(partial(client.request, "DELETE"), paths)
 
     def watch_findings(self, namespace):
