@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import queue
 import time
 from types import SimpleNamespace
 
@@ -124,6 +125,43 @@ def test_an_agent_may_report_only_for_the_pods_on_its_node(controller, account, 
     assert acks[:2] == [Ack(sequence=1), Ack(sequence=2)]
     assert ["has these pods on node-a" in ack.refusal for ack in acks[2:]] == [True] * 4
     assert stored(controller) == before + 2
+
+
+def test_an_open_stream_loses_a_pod_after_its_grace_and_everything_with_its_token(
+    redis_server, monkeypatch
+):
+    for name in ("server._MIRROR_LAG_SECONDS", "past_placements.GRACE_SECONDS"):
+        monkeypatch.setattr(f"gpusleuth_controller.ingest.{name}", 0)
+    monkeypatch.setattr("gpusleuth_controller.ingest.placements.GRACE_SECONDS", 1)
+    other, nodes, batches = JOB._replace(uid="other"), ["node-a"], queue.SimpleQueue()
+    views = [{job: MonitoredJob("llama", job, PODS) for job in (JOB, other)}]
+
+    class Revocable:
+        async def node_of(self, token):
+            if not nodes:
+                raise Denied(UNAUTHENTICATED, "the token is not valid")
+            return nodes[0]
+
+    def is_refused(job, **fields):
+        (sent := batch(job, **fields)).is_last = True
+        batches.put(sent)
+        return bool(next(acks).refusal)
+
+    guard = Guard(Revocable(), Placements(lambda: views[-1]))
+    with (
+        running_ingest(redis_server, free_port(), guard=guard) as address,
+        Credentials().channel(address) as channel,
+    ):
+        acks = pushing(channel)(iter(batches.get, None), timeout=60)
+        assert [is_refused(JOB), is_refused(JOB, pods=("worker-1",))] == [False, True]
+        views.append({other: views[0][other]})
+        eventually(lambda: is_refused(JOB), "the grace to end")
+        assert not is_refused(other)
+        nodes.clear()
+        with pytest.raises(grpc.RpcError) as failure:
+            is_refused(other)
+        batches.put(None)
+    assert failure.value.code() is UNAUTHENTICATED
 
 
 def test_a_new_controller_takes_the_last_batches_of_pods_that_it_never_saw(
@@ -317,7 +355,7 @@ def test_a_pod_that_has_left_counts_for_as_long_as_an_agent_buffers():
     monitored.append({JOB: MonitoredJob("llama", JOB, (Pod("worker-0", "uid-2", "node-c"),))})
 
     def nodes_of(pod):
-        return [node for node in "abc" if placements.allows(JOB, f"node-{node}", [pod])]
+        return [node for node in "abc" if placements.allowed_for(JOB, f"node-{node}", [pod])]
 
     assert (nodes_of("worker-0"), nodes_of("worker-1")) == (["a", "c"], ["b"])
     now[0] += GRACE_SECONDS + 1

@@ -5,7 +5,7 @@ its ranks ended, always arrive after it has gone.
 """
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import inf
 
 from gpusleuth_core.batches import JobId
@@ -61,11 +61,10 @@ class Placements:
             self._jobs = {j: k for j, k in self._jobs.items() if k.allowed_until or j in monitored}
             self._tidied_at = now
 
-    def allows(self, job: JobId, node: str, pods: Collection[str]) -> bool:
+    def allowed_for(self, job: JobId, node: str, pods: Iterable[str]) -> float:
+        """Seconds for which they count even if they leave now, or 0."""
         self.follow()
-        known, now = self._jobs.get(job), self._clock()
-        if not (here := known and known.allowed_until.get(node)):
-            return False
-        if not pods:
-            return max(here.values()) > now
-        return min([here.get(pod, 0) for pod in pods]) > now
+        known = self._jobs.get(job)
+        here = known.allowed_until.get(node, {}) if known else {}
+        until = min([max(here.values(), default=0), *(here.get(pod, 0) for pod in pods)])
+        return min(max(until - self._clock(), 0), GRACE_SECONDS)

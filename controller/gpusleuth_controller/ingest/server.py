@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import grpc
 import redis.asyncio
+import uvloop
 
 from gpusleuth_controller.ingest.acknowledgements import Acknowledger
 from gpusleuth_controller.ingest.appender import Appender
@@ -96,6 +97,8 @@ class _Stream:
     acknowledger: Acknowledger = field(default_factory=Acknowledger)
     jobs: set[JobId] = field(default_factory=set)
     pods: dict[JobId, set[str]] = field(default_factory=dict)  # As noted in Redis.
+    # The pods that it was last allowed to report for, and until when that is certain to hold.
+    grants: dict[JobId, tuple[frozenset[str], float]] = field(default_factory=dict)
     patient_after: float = 0.0
 
 
@@ -165,16 +168,18 @@ class Ingest:
         await self._redis.eval(_KEEP_STACKS, len(used), *used, *arguments)
 
     async def _authorise(self, guard: Guard, stream: _Stream, header: Header) -> None:
-        """For every batch, so that it stops the moment that a token or a placement runs out."""
         job, pods = header.job, header.pods
         if (node := await guard.reviewer.node_of(stream.token)) != header.node:
             reason = f"the token is of node {node}, not {printable(header.node)}"
             raise Denied(grpc.StatusCode.PERMISSION_DENIED, reason)
+        granted, until = stream.grants.get(job, (None, 0.0))
+        if (since := time.monotonic()) < until and pods == granted:
+            return
         if not pods and job == JobId.of_node(guard.namespace, node):
             return
         # The agent may have heard of a new pod first. Waiting often would delay its other jobs.
-        since, patience = time.monotonic(), _MIRROR_LAG_SECONDS
-        while not guard.placements.allows(job, node, pods):
+        patience = _MIRROR_LAG_SECONDS
+        while not (seconds := guard.placements.allowed_for(job, node, pods)):
             patience = _MIRROR_RETURN_SECONDS if guard.is_behind() else patience
             if await self._past.allows(job, node, pods):
                 return
@@ -186,6 +191,7 @@ class Ingest:
         if not pods <= (noted := stream.pods.setdefault(job, set())):
             await self._past.note(job, node, noted | pods)
             noted |= pods
+        stream.grants[job] = pods, since + seconds
 
     async def _require_room(self, header: Header) -> None:
         job = keys.encode_job(header.job)
@@ -274,4 +280,4 @@ def serve(
 
     credentials = Certificate(tls_dir).credentials(stop) if tls_dir else None
     if credentials or not tls_dir:
-        asyncio.run(serving())
+        uvloop.run(serving())
