@@ -1,7 +1,7 @@
 import pytest
 
 from gpusleuth_controller.store.keys import JOBS, encode_job
-from gpusleuth_controller.store.leases import START, Lease, LeaseLost
+from gpusleuth_controller.store.leases import START, Lease, LeaseLost, Legacy
 from support.simulated_job import JOB
 from support.waiting import eventually
 
@@ -72,3 +72,13 @@ def test_a_job_is_deleted_only_once_nothing_would_be_lost(client, lease):
     assert not lease.retire(first)
     assert lease.retire(second)
     assert client.keys() == []
+
+
+def test_the_batches_before_a_finding_are_copied_however_long_ago_the_last_save_was(redis_server):
+    lease, pipeline = Lease.take(redis_server.client, JOB, 60), redis_server.client.pipeline()
+    for at in range(100_000, 130_001, 10):  # Half a minute of 50 nodes.
+        pipeline.xadd(lease.keys.batches, {"batch": b""}, f"{at}-0")
+    pipeline.execute()
+    lease.save(b"snapshot", b"130000-0", ["finding"], {}, legacy=Legacy(122, 120))
+    copied = [entry_id for entry_id, _ in redis_server.client.xrange(lease.keys.past)]
+    assert (copied[0], copied[-1]) == (b"115000-0", b"130000-0")

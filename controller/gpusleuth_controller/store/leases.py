@@ -47,6 +47,10 @@ local function has_room(most_batches)
   return most == 0 or figure('used_memory') < most / 2
 end
 local oldest, healthy, trouble = ARGV[7], ARGV[8], ARGV[9]
+if redis.call('XLEN', batches) > 1500 then -- Long unsaved batches must not pass for a large job.
+  local needed = math.max(string.match(healthy, '^%d+') - 5000, 0)
+  redis.call('XTRIM', batches, 'MINID', string.format('%d', needed))
+end
 local before = redis.call('HGET', state, 'trouble') or ''
 if trouble ~= '' and trouble ~= before and has_room(2000) then
   local recent = string.format('%d', math.max(string.match(ARGV[3], '^%d+') - 90000, 0))
