@@ -61,8 +61,10 @@ class Placements:
             self._jobs = {j: k for j, k in self._jobs.items() if k.allowed_until or j in monitored}
             self._tidied_at = now
 
-    def allows(self, job: JobId, node: str, pods: Iterable[str]) -> bool:
+    def allowed_for(self, job: JobId, node: str, pods: Iterable[str]) -> float:
+        """Seconds for which they count even if they leave now, or 0."""
         self.follow()
-        known, now = self._jobs.get(job), self._clock()
+        known = self._jobs.get(job)
         here = known.allowed_until.get(node, {}) if known else {}
-        return max(here.values(), default=0) > now and all(here.get(pod, 0) > now for pod in pods)
+        until = min([max(here.values(), default=0), *(here.get(pod, 0) for pod in pods)])
+        return min(max(until - self._clock(), 0), GRACE_SECONDS)
