@@ -16,6 +16,7 @@ from typing import NamedTuple
 from h2.connection import H2Connection
 
 from gpusleuth_core.batches import Ack, FeatureBatch
+from gpusleuth_core.columns.summariser import Summariser
 from gpusleuth_core.transport import PUSH_METHOD, TOKEN_HEADER, TOKEN_SCHEME
 
 _PREFIX = struct.Struct(">BI")  # Whether a message is compressed, and its length.
@@ -36,7 +37,9 @@ class Message(NamedTuple):
 
 def messages_of(batches: Iterable[tuple[float, FeatureBatch]]) -> Iterator[Message]:
     """One node's batches, in order and each after its time, as its agent would send them."""
-    for due, batch in batches:
+    agent = Summariser()
+    for due, window in batches:
+        batch = agent.summarise(window)
         yield Message(due, batch.node, batch.sequence, batch.SerializeToString())
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from gpusleuth_core.batches import (
     BATCH_VERSION,
+    COLUMNS_VERSION,
     SECOND_NS,
     TICK_NS,
+    Batch,
     Collective,
     FeatureBatch,
     JobId,
@@ -33,6 +35,7 @@ MEMBER_RUNS_LIMIT = 256
 UNFINISHED_LIMIT = 4
 BATCH_PEERS_LIMIT = 32
 _NAME_LIMIT = 512
+_NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 _LARGEST_COUNT = 1 << 53
 _LONGEST_WINDOW_NS = 3600 * SECOND_NS
 _LONGEST_STEP_NS = 7 * 24 * 3600 * SECOND_NS
@@ -40,26 +43,36 @@ _LONGEST_STEP_NS = 7 * 24 * 3600 * SECOND_NS
 _LEEWAY_NS = 60 * SECOND_NS
 
 
-def flaw(batch: FeatureBatch) -> str:
-    """Why nothing in the batch can be used, if so."""
-    if batch.version != BATCH_VERSION:
-        return f"This gpusleuth reads batches of version {BATCH_VERSION}, not {batch.version}."
+def _flaw_of_header(batch: Batch | FeatureBatch, version: int) -> str:
+    if batch.version != version:
+        return f"This gpusleuth reads batches of version {version}, not {batch.version}."
     if not 0 < batch.end_ns - batch.start_ns <= _LONGEST_WINDOW_NS:
         return "A batch must end after it starts, and within an hour."
-    if len(batch.ranks) > RANKS_LIMIT:
-        return f"A batch of {len(batch.ranks)} ranks is over the limit of {RANKS_LIMIT} per node."
     return ""
 
 
-def refusal(batch: FeatureBatch, size: int) -> str:
+def _too_many(ranks: int) -> str:
+    return f"A batch of {ranks} ranks is over the limit of {RANKS_LIMIT} per node."
+
+
+def flaw(batch: FeatureBatch) -> str:
+    """Why nothing in the batch can be used, if so."""
+    ranks = len(batch.ranks)
+    return _flaw_of_header(batch, BATCH_VERSION) or _too_many(ranks) * (ranks > RANKS_LIMIT)
+
+
+def refusal(batch: Batch, size: int) -> str:
     """Why a controller must not store the batch, if so."""
     if size > BATCH_BYTES_LIMIT:
         return f"A batch of {size} bytes is over the limit of {BATCH_BYTES_LIMIT}."
-    if reason := flaw(batch):
+    if reason := _flaw_of_header(batch, COLUMNS_VERSION):
         return reason
-    if not all(0 < len(n) <= _NAME_LIMIT for n in (*JobId.of(batch), batch.node, batch.agent_run)):
+    if (ranks := len(batch.states) // 2) > RANKS_LIMIT:
+        return _too_many(ranks)
+    lengths = list(map(len, (*(job := JobId.of(batch)), batch.node, batch.agent_run)))
+    if not 0 < min(lengths) <= max(lengths) <= _NAME_LIMIT:
         return f"A batch must name its job, node and agent, in up to {_NAME_LIMIT} characters each."
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", batch.job.namespace):
+    if not _NAMESPACE.fullmatch(job.namespace):
         return "The job's namespace is not a valid name."
     return ""
 
@@ -76,7 +89,7 @@ def sanitise(batch: FeatureBatch) -> int:
 
 
 def sanitise_ranks(batch: FeatureBatch) -> int:
-    """The part of that which diagnosis cannot do without. It vets the rest as it reads it."""
+    """The part of that which is about the ranks themselves, their groups and their kernels."""
     pids: set[int] = set()
 
     def is_first_with_its_pid(rank: Rank) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_agent.cluster.uplink import Uplink
 from gpusleuth_controller.ingest.acknowledgements import ACK_SECONDS
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.findings import Finding
 from gpusleuth_core.kube.client import ANOMALIES, ApiError
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob
@@ -78,6 +79,7 @@ class Node:
         with self._lock:
             uplink, self.uplink = self.uplink, None
         self._running.close()
+        self._agents = Summarisers()
         self.lost += uplink.refused + uplink.backlog.dropped if uplink else 0
 
     def send(self, batch):
@@ -85,7 +87,7 @@ class Node:
             if self.uplink:
                 batch.node, batch.agent_run = self.name, self._run
                 batch.sequence = next(self._sequence)
-                self.uplink.send(batch)
+                self.uplink.send(self._agents.summarise(batch))
 
 
 class Rig:

@@ -10,6 +10,7 @@ from gpusleuth_controller.store.reads import Entry
 from gpusleuth_controller.worker.job_loop import Pace
 from gpusleuth_controller.worker.job_session import JobSession
 from gpusleuth_core.batches import JobId
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.findings import Finding
 
 _TRANSIT_SECONDS = 0.7  # Of a backlog, behind the other batches that its agent has on their way.
@@ -20,13 +21,13 @@ def entries(script, arrival_of, unknown_waits):
 
     An agent knows of the wait, but for the first `unknown_waits` batches, which lay in a socket.
     """
-    arrivals, late = [], Counter()
+    arrivals, late, agents = [], Counter(), Summarisers()
     for at, place, batch in script.timed():
         if (arrived_at := arrival_of(place, at)) is not None:
             late[place] = late[place] + 1 if arrived_at > at else 0
             is_known = late[place] > unknown_waits
             batch.waited_ms = round(max(arrived_at - at - _TRANSIT_SECONDS, 0) * 1000) * is_known
-            arrivals.append((round(arrived_at * 1000), batch.SerializeToString()))
+            arrivals.append((round(arrived_at * 1000), agents.summarise(batch).SerializeToString()))
     arrivals.sort(key=lambda arrival: arrival[0])
     return [Entry(f"{ms}-{n}".encode(), data, ms) for n, (ms, data) in enumerate(arrivals)]
 

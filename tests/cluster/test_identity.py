@@ -85,7 +85,9 @@ class Anyone:
 
 
 def batch(job, sequence=1, node="node-a", pods=("worker-0",)):
-    return empty_batch(sequence, job, node=node, ranks=[Rank(pod=pod) for pod in pods])
+    return empty_batch(
+        sequence, job, node=node, ranks=[Rank(pid=pid, pod=pod) for pid, pod in enumerate(pods)]
+    )
 
 
 def push(controller, token, *batches):

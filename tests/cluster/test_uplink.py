@@ -13,7 +13,8 @@ from gpusleuth_agent.cluster.uplink import Uplink
 from gpusleuth_controller.ingest import acknowledgements
 from gpusleuth_controller.store.keys import JobKeys
 from gpusleuth_core.backoff import LONGEST_SECONDS, Backoff, outages
-from gpusleuth_core.batches import FeatureBatch, Rank
+from gpusleuth_core.batches import Batch, FeatureBatch
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.kube.client import ApiError
 from gpusleuth_core.rates import TokenBucket
 from gpusleuth_core.recordings import read_recording
@@ -120,13 +121,13 @@ class TestTheUplink:
         assert stored_sequences(redis_server) == list(range(1, 7))
 
     def test_says_how_long_a_batch_waited(self, uplink, redis_server, port):
-        batch = empty_batch(1, ranks=[Rank(pod="p" * 100_000)])
+        batch = empty_batch(1, rest=bytes(100_000))
         with running_ingest(redis_server, port):
             uplink.backlog.add(1, batch.SerializeToString(), time.monotonic() - 100)
             delivered(uplink)
         [(_, fields)] = redis_server.client.xrange(JobKeys.of(JOB).batches)
-        stored = FeatureBatch.FromString(fields[b"batch"])
-        assert (stored.ranks, stored.waited_ms // 100_000) == (batch.ranks, 1)
+        stored = Batch.FromString(fields[b"batch"])
+        assert (stored.rest, stored.waited_ms // 100_000) == (batch.rest, 1)
 
     def test_has_the_rest_acknowledged_when_it_stops(self, redis_server, port, monkeypatch):
         monkeypatch.setattr(acknowledgements, "ACK_SECONDS", 3600)
@@ -147,17 +148,18 @@ class TestTheUplink:
 
 
 class TestTheBacklog:
-    def test_holds_five_minutes_of_a_node_with_sixteen_real_ranks(self):
+    def test_holds_ten_minutes_of_a_node_with_sixteen_real_ranks(self):
         recording = read_recording(ROOT / "tests/recordings/h100-nccl-healthy.rec")
         pairs = [a.batch.SerializeToString() for a in recording if len(a.batch.ranks) == 2]
         # From different times, since copies of one batch would compress far too well.
-        sent = [b"".join(pairs[(n + 9 * k) % len(pairs)] for k in range(8)) for n in range(600)]
-        backlog = Backlog()
-        for window, data in enumerate(sent, 1):
-            backlog.add(window, data, now=window / 2)
-        assert sum(map(len, sent)) > BYTES_LIMIT
-        assert (len(backlog), backlog.dropped) == (600, 0)
-        assert [backlog.next_after(n, timeout=0).data for n in (0, 599)] == [sent[0], sent[599]]
+        agent, backlog = Summarisers(), Backlog()
+        for number in range(1200):
+            some = (pairs[(number + 9 * k) % len(pairs)] for k in range(8))
+            window = FeatureBatch.FromString(b"".join(some))
+            for pid, rank in enumerate(window.ranks):
+                rank.pid = pid
+            backlog.add(number, agent.summarise(window).SerializeToString(), now=number / 2)
+        assert (len(backlog), backlog.dropped) == (1200, 0)
 
     def test_drops_the_oldest_when_full(self):
         backlog = Backlog(bytes_limit=30)
@@ -168,7 +170,7 @@ class TestTheBacklog:
     def test_a_job_that_floods_it_loses_only_its_own_batches(self):
         uplink, noise = Uplink(f"127.0.0.1:{free_port()}"), random.Random(0).randbytes(1 << 20)
         for sequence in range(1, 101):
-            batch = FeatureBatch(sequence=sequence)
+            batch = Batch(sequence=sequence)
             batch.job.uid, batch.node = ("flood", noise.hex()) if sequence % 2 else ("quiet", "a")
             uplink.send(batch)
         backlog = uplink.backlog

@@ -15,7 +15,7 @@ from gpusleuth_core.errors import BadInput
 from gpusleuth_core.findings import Finding
 from gpusleuth_core.recordings import pack, read_recording
 from gpusleuth_core.signals import scheduler
-from gpusleuth_core.validation import GROUPS_LIMIT, flaw, refusal, sanitise, sanitise_ranks
+from gpusleuth_core.validation import GROUPS_LIMIT, flaw, sanitise, sanitise_ranks
 from support.feeding import feed
 from support.paths import ROOT
 from support.simulated_job import JOB, SimulatedJob
@@ -203,7 +203,7 @@ def test_whatever_passes_is_diagnosed_without_error_into_valid_findings(seed):
             job.ranks[0].call("all_reduce", batch.sequence, waited_ns=1000)
             for _ in range(3):
                 scramble(batch if dice.random() < 0.1 else dice.choice(batch.ranks), dice)
-            if not refusal(batch, batch.ByteSize()):
+            if not flaw(batch):
                 (sanitise if seed % 2 else sanitise_ranks)(batch)
                 findings, taken = findings + feed(diagnoser, batch, at), taken + 1
     findings += Diagnoser.restore(JOB, diagnoser.snapshot()).finish(job.now)

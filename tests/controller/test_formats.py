@@ -17,12 +17,15 @@ from gpusleuth_controller.store.reads import Store
 from gpusleuth_controller.worker.job_session import JobSession
 from gpusleuth_core import features_pb2
 from gpusleuth_core.batches import Ack, Arrival, FeatureBatch
+from gpusleuth_core.columns.conversion import expand, stored_batch
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.errors import BadInput
 from gpusleuth_core.findings import Finding
 from gpusleuth_core.recordings import pack, read_recording
-from gpusleuth_core.validation import refusal, sanitise
+from gpusleuth_core.validation import flaw, refusal, sanitise
+from support.feeding import numbers_of
 from support.paths import ROOT
-from support.services import empty_batch
+from support.services import empty_window
 from support.simulated_job import JOB, SimulatedJob
 
 GOLDEN = ROOT / "tests" / "golden" / "v1"
@@ -59,17 +62,18 @@ def test_an_old_message_means_what_it_meant(name, kind):
     assert json_format.MessageToDict(message, preserving_proto_field_name=True) == meant
 
 
-def test_an_old_agents_batch_is_taken_whole():
-    batch = FeatureBatch.FromString(data := (GOLDEN / "batch.bin").read_bytes())
-    assert (refusal(batch, len(data)), sanitise(batch)) == ("", 0)
+def test_an_old_batch_in_redis_is_taken_whole():
+    window = FeatureBatch.FromString(data := (GOLDEN / "batch.bin").read_bytes())
+    batch = stored_batch(data, Summarisers())
+    assert (refusal(batch, len(data)), batch.skipped) == ("", 0)
+    for rank, was in zip(expand(batch).ranks, window.ranks, strict=True):
+        assert numbers_of(rank) == pytest.approx(numbers_of(was), rel=1e-3)
 
 
-def test_an_old_controller_reads_a_batch_of_today():
+def test_the_old_schema_reads_a_recording_of_today():
     (pool := descriptor_pool.DescriptorPool()).Add(OLD_SCHEMA)
     kind = message_factory.GetMessageClass(pool.FindMessageTypeByName("gpusleuth.v1.FeatureBatch"))
-    batch, _ = next(SimulatedJob().arrivals(1))
-    batch.waited_ms = 4000
-    old = kind.FromString(batch.SerializeToString())
+    old = kind.FromString(next(SimulatedJob().arrivals(1))[0].SerializeToString())
     assert (old.version, old.node, len(old.ranks[1].steps)) == (1, "node-0", 4)
 
 
@@ -79,7 +83,7 @@ def test_a_later_agents_fields_and_signals_cost_nothing_else():
     batch.shared.readings.add(signal="signal_of_the_future", value=1)
     field_1000 = b"\xc0\x3e\x01"
     later = FeatureBatch.FromString(batch.SerializeToString() + field_1000)
-    assert (refusal(later, 0), sanitise(later)) == ("", 1)
+    assert (flaw(later), sanitise(later)) == ("", 1)
     later.DiscardUnknownFields()
     assert later.ranks == FeatureBatch.FromString(known).ranks
 
@@ -139,7 +143,7 @@ def test_a_recording_of_today_is_framed_as_the_old_one_is():
 
 
 def test_a_recording_with_later_batches_is_refused(tmp_path):
-    (tmp_path / "later").write_bytes(pack([Arrival(at=1, batch=empty_batch(1, version=2))]))
+    (tmp_path / "later").write_bytes(pack([Arrival(at=1, batch=empty_window(1, version=2))]))
     with pytest.raises(BadInput, match="later gpusleuth; upgrade"):
         list(read_recording(tmp_path / "later"))
 

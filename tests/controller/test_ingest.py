@@ -144,9 +144,12 @@ def test_an_entry_tells_its_time_although_the_clock_was_set_back(channel, redis_
 def test_a_bad_batch_is_refused_with_the_cause_and_the_stream_goes_on(channel, redis_server):
     bad = {
         "not 0": {"version": 0},
-        "not 2": {"version": 2},
-        "over the limit of 4194304": {"ranks": [Rank(pod="p" * BATCH_BYTES_LIMIT)]},
-        "1025 ranks": {"ranks": [Rank()] * 1025},
+        "not 1": {"version": 1},
+        "not 3": {"version": 3},
+        "ranks cannot be read": {"roster": b"x"},
+        "one state and one row": {"states": b"ab"},
+        "over the limit of 4194304": {"rest": bytes(BATCH_BYTES_LIMIT)},
+        "1025 ranks": {"ranks": [Rank(pid=pid) for pid in range(1025)]},
         "must name": {"job": JOB._replace(uid="")},
         "up to 512": {"node": "n" * 513},
         "namespace": {"job": JOB._replace(namespace="../kube-system")},
@@ -210,7 +213,7 @@ def test_a_job_over_its_budget_is_shed_and_leaves_room_for_the_others(
     monkeypatch.setattr(appender, "LEAST_BUDGET", 1 << 20)
     client, small = redis_server.client, JOB._replace(name="small")
     client.config_set("maxmemory", 16 << 20)
-    large = [empty_batch(n, ranks=[Rank(pod="p" * 250)] * 400) for n in range(1, 301)]
+    large = [empty_batch(n, kernels=bytes(100_000)) for n in range(1, 301)]
     assert sum(batch.ByteSize() for batch in large) > 24 << 20
     held = JobSession(Lease.take(client, JOB, 60), 0)
 

@@ -15,13 +15,14 @@ from gpusleuth_controller.store.keys import JobKeys
 from gpusleuth_controller.store.reads import Store
 from gpusleuth_controller.worker.job_loop import Pace
 from gpusleuth_controller.worker.replica import Worker
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.errors import BadInput, SleuthError
 from gpusleuth_core.signals import kernel_log
 from gpusleuth_core.vitals import Vitals
 from support.identities import Authority
 from support.relays import Relay
 from support.servers import Server, free_port, installed, program
-from support.services import empty_batch, running
+from support.services import empty_window, running
 from support.simulated_job import JOB
 from support.waiting import eventually
 
@@ -88,10 +89,10 @@ class Pipeline:
     def fail(self, pci):
         for job in JOBS:
             self._sent += 1
-            batch = empty_batch(self._sent, job, start_ns=time.monotonic_ns() - 10**8)
+            batch = empty_window(self._sent, job, start_ns=time.monotonic_ns() - 10**8)
             batch.end_ns = batch.start_ns + 10**8
             batch.shared.events.add(signal=kernel_log.XID.name, subject=pci, details={"xid": "79"})
-            self._uplink.send(batch)
+            self._uplink.send(Summarisers().summarise(batch))
 
     def expect(self, *gpus):
         def found(job):

@@ -40,7 +40,7 @@ class StreamedJob(SimulatedJob):
     def stream(self, seconds, at_once=False):
         client = self._client
         self._client = client.pipeline() if at_once else client
-        for batch, at in self.arrivals(seconds):
+        for batch, at in self.batches(seconds):
             self._arrived_ms = round((at + self._shift) * 1000)
             self.append(batch.SerializeToString())
         self._client.sadd(JOBS, encode_job(self.job))

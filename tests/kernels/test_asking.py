@@ -95,7 +95,7 @@ def test_a_workers_request_reaches_the_suspects_agent_only(redis_server):
     ):
 
         def send(seconds):
-            for batch, _ in job.arrivals(seconds):
+            for batch, _ in job.batches(seconds):
                 (suspects if batch.node == "node-1" else others).send(batch)
 
         send(2)

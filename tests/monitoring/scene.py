@@ -11,6 +11,7 @@ from functools import partial
 from chaos.rig import play
 from chaos.scripts import script_of
 from gpusleuth_agent.cluster.uplink import Uplink
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.findings import resource_name
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob
 from support.charts import render
@@ -124,11 +125,13 @@ class Scene:
 
         [job] = eventually(monitored, "the MonitoredJob", every=0.5)
 
+        agents = Summarisers()
+
         def send(batch, place):
             batch.job.CopyFrom(job.message())
             for rank in batch.ranks:
                 rank.pod = pods[place]
-            uplinks[place].send(batch)
+            uplinks[place].send(agents.summarise(batch))
 
         timed = timed or script_of(RECORDING).timed()
         with ExitStack() as stack:

@@ -36,7 +36,7 @@ class Replica:
 
     def diagnose(self, job, seconds):
         [held] = self.held
-        for number, (batch, at) in enumerate(job.arrivals(seconds)):
+        for number, (batch, at) in enumerate(job.batches(seconds)):
             held.feed([Entry(b"%d-%d" % (at * 1000, number), batch.SerializeToString())])
         held.kept_up_at = time.monotonic()
         held.update_progress()

@@ -11,6 +11,7 @@ from gpusleuth_controller.store.reads import Store
 from gpusleuth_controller.worker.coverage import with_coverage
 from gpusleuth_controller.worker.job_view import JobView, Sight
 from gpusleuth_core.batches import CollectorStatus
+from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.kube.client import MONITORED_JOBS, ApiError
 from gpusleuth_core.kube.controller_lease import LAPSE_SECONDS, NAME
 from gpusleuth_core.kube.monitored_jobs import MonitoredJob, Pod, Progress, write_status
@@ -79,7 +80,7 @@ def test_kubectl_shows_which_agent_has_gone_silent(cluster, namespace, monitored
         for batch, clock.now in job.arrivals(seconds):
             feed(diagnoser, batch, clock.now)
             batch.blind.extend(blind)
-            view.note(batch)
+            view.note(Summarisers().summarise(batch))
         view.update(diagnoser)
         held = SimpleNamespace(
             lease=job, view=view, progress=Progress.of(*diagnoser.coverage()[:3])

@@ -171,7 +171,7 @@ def test_from_an_eviction_to_a_finding(cluster, namespace, redis_server, stack):
 
     def run_a_window():
         started = time.monotonic()
-        assert not any(ack.refusal for ack in push(batch for batch, _ in job.arrivals(WINDOW)))
+        assert not any(ack.refusal for ack in push(batch for batch, _ in job.batches(WINDOW)))
         time.sleep(max(started + WINDOW - time.monotonic(), 0))
         return [each["status"] for each in namespace.anomalies()]
 

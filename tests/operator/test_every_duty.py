@@ -69,7 +69,7 @@ def test_each_duty_is_done_and_shows_in_the_metrics(cluster, namespace, redis_se
         monitored, uplink = expect("NoAgent"), stack.enter_context(Uplink(ingest))
 
         def train(stop):
-            for batch, _ in SimulatedJob(ranks=2, job=monitored.job).arrivals(3600):
+            for batch, _ in SimulatedJob(ranks=2, job=monitored.job).batches(3600):
                 if stop.wait(WINDOW):
                     return
                 uplink.send(batch)

@@ -41,7 +41,7 @@ class Scene:
         for _ in range(round(seconds / WINDOW)):
             for batch, at in self.job.arrivals(WINDOW):
                 if batch.node not in dead:
-                    self.backlogs[batch.node].append((batch, at))
+                    self.backlogs[batch.node].append((self.job.agents.summarise(batch), at))
             reachable = [node for node in self._nodes if node not in (*cut_off, *dead)]
             for node in reachable:
                 for batch, made_at in self.backlogs.pop(node):

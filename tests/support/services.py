@@ -8,7 +8,8 @@ from functools import partial
 
 from gpusleuth_controller.ingest import server
 from gpusleuth_controller.store.keys import JobKeys
-from gpusleuth_core.batches import BATCH_VERSION, Ack, FeatureBatch
+from gpusleuth_core.batches import BATCH_VERSION, Ack, Batch, FeatureBatch
+from gpusleuth_core.columns.summariser import Summariser
 from gpusleuth_core.findings import (
     Alternative,
     Cause,
@@ -52,9 +53,14 @@ def running_ingest(redis_server, port, **options):
         yield address
 
 
-def empty_batch(sequence, job=JOB, **fields):
+def empty_window(sequence, job=JOB, **fields):
     usual = {"version": BATCH_VERSION, "node": "node-a", "agent_run": "run", "end_ns": 1}
     return FeatureBatch(job=job.message(), sequence=sequence, **{**usual, **fields})
+
+
+def empty_batch(sequence, job=JOB, ranks=(), **fields):
+    summarised = Summariser().summarise(empty_window(sequence, job, ranks=ranks))
+    return Batch(**{field.name: value for field, value in summarised.ListFields()} | fields)
 
 
 def pushing(channel):
@@ -69,7 +75,7 @@ def pushing(channel):
 
 def stored_sequences(redis_server, job=JOB):
     entries = redis_server.client.xrange(JobKeys.of(job).batches)
-    return [FeatureBatch.FromString(fields[b"batch"]).sequence for _, fields in entries]
+    return [Batch.FromString(fields[b"batch"]).sequence for _, fields in entries]
 
 
 def full_finding(job=JOB, name="llama-1", **changes):

@@ -82,9 +82,12 @@ class SimulatedJob:
             for node in (node for node in self._boots if node not in self.silent_nodes):
                 yield self._batch(node, steps), self.now + 0.01
 
+    def batches(self, seconds):
+        """The same, as its agents send them."""
+        return ((self.agents.summarise(window), at) for window, at in self.arrivals(seconds))
+
     def feed(self, diagnoser, seconds):
-        batches = ((self.agents.summarise(window), at) for window, at in self.arrivals(seconds))
-        return [finding for each in batches for finding in diagnoser.feed(*each)]
+        return [finding for each in self.batches(seconds) for finding in diagnoser.feed(*each)]
 
     def pause_once(self, data=0.0, sleep=0.0):
         """On every rank, the next step waits this much longer: for its batch, or elsewhere."""

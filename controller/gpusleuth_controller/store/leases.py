@@ -6,11 +6,13 @@ therefore changes nothing, whatever it believes, and no clock but Redis's own is
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, Self
 
 import msgspec
 import redis
+import zstandard
 
 from gpusleuth_controller.store.keys import EXPIRY_SECONDS, JOBS, JobKeys, encode_job
 from gpusleuth_controller.store.reads import Entry, time_of
@@ -150,6 +152,8 @@ class Lease:
 
     def load(self) -> Saved:
         snapshot, cursor = self._redis.hmget(self.keys.state, "snapshot", "cursor")
+        with suppress(zstandard.ZstdError):  # Version 1 did not compress it.
+            snapshot = snapshot and zstandard.decompress(snapshot)
         return Saved(snapshot, cursor or START)
 
     def diagnosed(self, cursor: bytes) -> Iterator[Entry]:
@@ -189,6 +193,7 @@ class Lease:
         ]
         trouble = names * (names != b"[]") + legacy.marks
         left = *kept, trouble, legacy.read_until
+        snapshot = zstandard.compress(snapshot, 1)
         oldest = self._run(_SAVE, EXPIRY_SECONDS, cursor, snapshot, names, ranks, *left, *pairs)
         self.snapshot_bytes = len(snapshot)
         return time_of(oldest)

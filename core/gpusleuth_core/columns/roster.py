@@ -8,6 +8,9 @@ from google.protobuf.message import DecodeError
 
 from gpusleuth_core.batches import CollectorStatus, FeatureBatch
 from gpusleuth_core.columns.packing import pack, unpack
+from gpusleuth_core.validation import RANKS_LIMIT, sanitise_ranks
+
+_LARGEST = 1 << 20  # Many are cached.
 
 
 class Member(NamedTuple):
@@ -49,6 +52,8 @@ def parse(data: bytes) -> FeatureBatch:
 def decode(data: bytes) -> Roster:
     """Raises ValueError."""
     message = parse(data)
+    if len(message.ranks) > RANKS_LIMIT or message.ByteSize() > _LARGEST or sanitise_ranks(message):
+        raise ValueError("a batch has ranks that cannot be")
     members = tuple(
         Member(r.pid, r.rank if r.HasField("rank") else None, r.world_size, r.pod)
         for r in message.ranks

@@ -1,15 +1,12 @@
 """The batches that the controller has yet to acknowledge, oldest first."""
 
 import threading
-import zlib
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 BYTES_LIMIT = 32 << 20
-# Past this there is an outage, and batches are compressed so that a full node's five minutes fit.
-_UNPACKED_BYTES = 4 << 20
 SECONDS_LIMIT = 600.0
 
 
@@ -17,7 +14,6 @@ class Entry(NamedTuple):
     sequence: int
     data: bytes
     added_at: float
-    is_packed: bool = False
     job: Hashable = None
 
 
@@ -50,10 +46,8 @@ class Backlog:
         return self._bytes
 
     def add(self, sequence: int, data: bytes, now: float, job: Hashable = None) -> None:
-        if is_packed := self._bytes > _UNPACKED_BYTES:
-            data = zlib.compress(data, level=1)
         with self._changed:
-            self._entries[sequence] = Entry(sequence, data, now, is_packed, job)
+            self._entries[sequence] = Entry(sequence, data, now, job)
             share = self._shares.setdefault(job, _Share())
             share.sequences[sequence] = None
             share.size += len(data)
@@ -96,10 +90,7 @@ class Backlog:
             self._changed.wait_for(lambda: has_one() or self.is_sealed, timeout)
             if not has_one():
                 return None
-            entry = next(entry for entry in self._entries.values() if entry.sequence > sequence)
-        if entry.is_packed:
-            return entry._replace(data=zlib.decompress(entry.data), is_packed=False)
-        return entry
+            return next(entry for entry in self._entries.values() if entry.sequence > sequence)
 
     def wait_empty(self, timeout: float) -> bool:
         with self._changed:

@@ -13,6 +13,8 @@ from gpusleuth_agent.cluster.uplink import Uplink
 from gpusleuth_agent.runtime import heap
 from gpusleuth_agent.runtime.agent import Agent
 from gpusleuth_agent.runtime.node import Settings
+from gpusleuth_core.batches import JobId
+from gpusleuth_core.columns.summariser import Summariser
 from gpusleuth_core.kube.client import Client
 from gpusleuth_core.kube.monitored_nodes import MONITORED_NODES
 from gpusleuth_core.kube.service_account import ServiceAccount
@@ -57,9 +59,12 @@ def serve(
         gc.freeze()  # So that no collection walks the modules again.
         vitals.started()
         log.info("The agent is watching the monitored pods of node %s.", settings.node_name)
+        summarisers: dict[JobId, Summariser] = {}
         for batches in agent.windows(stop):
-            for batch in batches:
-                uplink.send(batch)
+            jobs = [JobId.of(batch) for batch in batches]
+            summarisers = {job: summarisers.get(job) or Summariser() for job in jobs}
+            for job, batch in zip(jobs, batches, strict=True):
+                uplink.send(summarisers[job].summarise(batch))
             devices.note(batches)
             pods.kernel_pids = uplink.take_kernel_pids()
             agent.node.stack_requests = uplink.take_stack_requests()

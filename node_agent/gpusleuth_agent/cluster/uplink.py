@@ -18,7 +18,7 @@ import grpc
 from gpusleuth_agent.cluster.backlog import Backlog
 from gpusleuth_agent.cluster.credentials import Credentials
 from gpusleuth_core.backoff import Backoff
-from gpusleuth_core.batches import Ack, FeatureBatch, JobId
+from gpusleuth_core.batches import Ack, Batch, JobId
 from gpusleuth_core.errors import SleuthError
 from gpusleuth_core.transport import BATCH_BYTES_LIMIT, MOST_UNACKNOWLEDGED, PUSH_METHOD
 
@@ -55,7 +55,7 @@ class _Stream:
                 sequence, waited = entry.sequence, time.monotonic() - entry.added_at
                 self._unanswered.append(sequence)
                 # Protocol buffers that are joined read as one, so the batch need not be unpacked.
-                lateness = FeatureBatch(waited_ms=round(min(waited, 1e6) * 1000) * (waited >= 1))
+                lateness = Batch(waited_ms=round(min(waited, 1e6) * 1000) * (waited >= 1))
                 yield entry.data + lateness.SerializeToString()
             self.is_finished = time.monotonic() >= until or (not entry and self._backlog.is_sealed)
 
@@ -101,7 +101,7 @@ class Uplink:
         self._closed.set()
         self._thread.join(_FLUSH_SECONDS)
 
-    def send(self, batch: FeatureBatch) -> None:
+    def send(self, batch: Batch) -> None:
         data, now = batch.SerializeToString(), time.monotonic()
         if len(data) + _WAITED_FIELD_BYTES > BATCH_BYTES_LIMIT:
             # It would break every stream that carried it, and so hold up all the others.
