@@ -54,10 +54,12 @@ def test_it_goes_when_the_job_has_recovered(scene):
 def test_it_is_bounded(scene, monkeypatch):
     scene.fill_redis(12)
     history, whole = scene.held._diagnoser._membership.history, scene.held.lease.healthy_past()
-    assert 0 < len(whole) <= len(everything := baseline.pack(history, EVER))
+    everything = baseline.pack(history, EVER)
+    assert 0 < len(whole) <= len(everything)
     monkeypatch.setattr(baseline, "_MOST_BYTES", len(everything) // 4)
     latest = list(baseline.unpack(baseline.pack(history, EVER)))
-    assert 0 < len(latest) < len(every := list(baseline.unpack(everything))) / 2
+    every = list(baseline.unpack(everything))
+    assert 0 < len(latest) < len(every) / 2
     assert latest == every[-len(latest) :]
 
 

@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from gpusleuth_core.columns.summariser import Summarisers
 from gpusleuth_core.columns.unsent import UNSENT
-from gpusleuth_core.signals import scheduler
+from gpusleuth_core.signals import scheduler, steps
 
 _AGENTS = WeakKeyDictionary()
 
@@ -20,7 +20,8 @@ def numbers_of(rank):
     place, numbers = rank.measurements, defaultdict(float)
     for each in place.readings:
         if each.signal not in UNSENT and each.signal != scheduler.CPU_TAKEN.name:
-            numbers[each.signal, each.subject, each.estimated] += each.value
+            subject = each.subject * (each.signal != steps.OPERATOR_CALLS.name)
+            numbers[each.signal, subject, each.estimated] += each.value
     for each in place.series:
         if each.signal not in UNSENT:
             numbers[each.signal, each.subject] += fmean(each.values)

@@ -1,4 +1,4 @@
-"""What a node's GPUs, ports and containers hold. A GPU's reading is sent when it moves, and holds."""
+"""A node's GPUs, ports and containers. A GPU's reading is sent when it moves, and then holds."""
 
 from collections.abc import Iterable, Sequence
 from math import inf, nan

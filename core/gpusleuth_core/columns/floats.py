@@ -1,19 +1,24 @@
 """Numbers to about four digits, in three planes of bytes, which compress to two bytes a number.
 
-They are float32s without the last 11 bits, so whole numbers up to 8,192 stay exact.
+They are float32s with fewer bits of mantissa. With 12, whole numbers up to 8,192 stay exact.
 """
 
 from array import array
 from collections.abc import Iterable
+from functools import cache
 
 LARGEST = 1e30
-_HALF_A_STEP = 1 + 2**-14  # So that dropping bits rounds to the nearest, near enough.
-_KEPT_BITS = bytes(byte & 0xF8 for byte in range(256))
 
 
-def encode(values: Iterable[float]) -> bytes:
-    data = array("f", [value * _HALF_A_STEP for value in values]).tobytes()
-    return data[3::4] + data[2::4] + data[1::4].translate(_KEPT_BITS)
+@cache
+def _keeping(bits: int) -> bytes:
+    return bytes(byte >> 15 - bits << 15 - bits for byte in range(256))
+
+
+def encode(values: Iterable[float], bits: int = 12) -> bytes:
+    nudge = 1 + 2 ** -(bits + 2)  # So that dropping bits rounds to the nearest, near enough.
+    data = array("f", [value * nudge for value in values]).tobytes()
+    return data[3::4] + data[2::4] + data[1::4].translate(_keeping(bits))
 
 
 def decode(planes: bytes) -> "array[float]":

@@ -6,7 +6,7 @@ import zstandard
 
 from gpusleuth_core.transport import BATCH_BYTES_LIMIT
 
-_LEVEL = 3
+_LEVEL = 4
 _LARGEST = 4 * BATCH_BYTES_LIMIT
 
 

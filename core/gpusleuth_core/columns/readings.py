@@ -7,10 +7,11 @@ cause keeps its 100 Hz shape, so the detail on a suspect comes with the first ba
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import accumulate, chain, pairwise
-from operator import add
+from math import inf
+from operator import add, itemgetter
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -20,15 +21,20 @@ from gpusleuth_core.columns import floats
 from gpusleuth_core.columns.packing import pack, unpack
 from gpusleuth_core.columns.unsent import UNSENT
 from gpusleuth_core.features_pb2 import Readings
-from gpusleuth_core.signals import Form, all_signals, python, scheduler
+from gpusleuth_core.signals import Form, all_signals, python, scheduler, steps
 from gpusleuth_core.validation import is_timely
 
-# A series' mean. No cause rests on less, but the job's summary counts every long collection.
-_SHAPED_FROM, _GC_SHAPED_FROM = 0.04, 0.01
-_NAMED_FROM = 0.02  # Seconds for which a neighbour held a rank's CPU.
-_CPU_TAKEN = scheduler.CPU_TAKEN.name
+# The least mean of a series on which a cause rests. The job's summary counts every long collection.
+_SHAPED_FROM = 0.04
+_SHAPED_OTHERWISE = {
+    python.GC_PAUSED.name: 0.01,
+    scheduler.NEIGHBOUR_DELAY.name: 0.06,
+    scheduler.RUN_DELAY.name: inf,
+}
+_NAMED_FROM = 0.025  # Seconds for which a neighbour held a rank's CPU.
+_CPU_TAKEN, _OPERATOR_CALLS = scheduler.CPU_TAKEN.name, steps.OPERATOR_CALLS.name
 NODE = -1
-_LEVELS = 15  # Of a shape. The mean is exact.
+_LEVELS = 7  # Of a shape. The mean is exact.
 
 
 class Value(NamedTuple):
@@ -65,6 +71,17 @@ def codes() -> dict[str, int]:
 _Entry = tuple[int, str, float, bool, tuple[int, bytes] | None]  # From its owner to its shape.
 
 
+def _abridged(readings: Mapping[str, list[Value]]) -> Iterator[Value]:
+    """Names take more room than numbers. Only the busiest neighbour's is needed."""
+    takers = [each for each in readings.get(_CPU_TAKEN, ()) if each.subject != scheduler.OWN_JOB]
+    yield from (each for each in takers if each.subject.startswith("("))
+    neighbours = (each for each in takers if not each.subject.startswith("("))
+    if (busiest := max(neighbours, key=itemgetter(2), default=None)) and busiest[2] >= _NAMED_FROM:
+        yield busiest
+    if calls := readings.get(_OPERATOR_CALLS):
+        yield calls[0]._replace(subject="", value=sum(each.value for each in calls))
+
+
 class Encoder:
     """Takes the node's measurements, and then each rank's."""
 
@@ -77,16 +94,19 @@ class Encoder:
         """Returns those of its readings that can be true."""
         self._owner = owner = self._owner + 1
         known, largest, columns, sound = codes(), floats.LARGEST, self._columns, []
-        self.means = {}
+        self.means, apart = {}, defaultdict[str, list[Value]](list)
         for reading in place.readings[:]:
             name, value = reading.signal, reading.value
             if name not in known or not -largest < value < largest:
                 self.skipped += 1
                 continue
             sound.append(each := _value((name, reading.subject, value, reading.estimated)))
-            is_passer_by = name == _CPU_TAKEN and value < _NAMED_FROM and each[1][:1] != "("
-            if not (is_passer_by or name in UNSENT):
+            if name in (_CPU_TAKEN, _OPERATOR_CALLS):
+                apart[name].append(each)
+            elif name not in UNSENT:
                 columns[name].append((owner, each[1], value, each[3], None))
+        for name, subject, value, is_estimate in _abridged(apart):
+            columns[name].append((owner, subject, value, is_estimate, None))
         for series in place.series[:]:
             self._add_series(series)
         return sound
@@ -100,8 +120,7 @@ class Encoder:
         if not (signal and is_possible):
             self.skipped += 1
             return
-        least = _GC_SHAPED_FROM if signal is python.GC_PAUSED else _SHAPED_FROM
-        if mean >= least and signal is not scheduler.RUN_DELAY:
+        if mean >= _SHAPED_OTHERWISE.get(signal.name, _SHAPED_FROM):
             scale, first_tick = _LEVELS / max(values), round((start_ns - self._span[0]) / TICK_NS)
             shape = first_tick, bytes([int(x * scale + 0.5) if x > 0 else 0 for x in values])
         self.means[signal.name] = mean

@@ -91,7 +91,7 @@ def summed(steps: Sequence[StepTimes]) -> tuple[int, Row]:
 
 def encode(accounts: Sequence[Account], by_rank: Sequence[Sequence[StepTimes]]) -> bytes:
     columns = *zip(*accounts, strict=True), *zip(*chain.from_iterable(by_rank), strict=True)
-    return pack(floats.encode(chain(*columns)))
+    return pack(floats.encode(chain(*columns), bits=10))
 
 
 def _are_possible(times: "array[float]", count: int) -> bool:

@@ -1,7 +1,6 @@
 """The signals that stay on the node, for its metrics, `--record` and `--perfetto`."""
 
-UNSENT = frozenset(
-    """
+_NAMES = """
     cgroup.memory_usage cgroup.throttled_time cpu.busy
     cuda.allocated_bytes cuda.allocations cuda.copies cuda.copy_bytes cuda.frees cuda.polls
     disk.in_flight disk.read disk.requests disk.written gloo.coverage
@@ -14,5 +13,5 @@ UNSENT = frozenset(
     python.gc_collections python.gil_wait python.gil_wait_time rdma.cnp_sent rdma.discards
     rdma.overruns rdma.peers_impaired rdma.peers_unresponsive rdma.rnr_retries
     tcp.node_retransmits torch.operator_latency
-    """.split()
-)
+"""
+UNSENT = frozenset(_NAMES.split())

@@ -118,7 +118,7 @@ class _Past:
         self._means, self.counts = _means(values)
 
     def shifts(self, during: Values, lengths: _Counts) -> Shifts:
-        """From means over so many windows. Of many ranks, only the odd need medians of their own."""
+        """Of means over so many windows. Among many ranks, only the odd get their own medians."""
         some = np.arange(len(during))
         if len(some) > _MOST_MEDIANS:
             order = np.argsort(np.nan_to_num(during - self._means))
