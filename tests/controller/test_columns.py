@@ -125,6 +125,12 @@ def test_a_window_with_no_rank_is_a_batch_too():
     assert not expand(batch).ranks
 
 
+def test_a_node_of_four_real_ranks_sends_a_tenth_of_what_it_measured():
+    windows = [a.batch for a in read_recording(ROOT / "tests/recordings/gpu/tensor.rec")][:200]
+    sent = map(Summarisers().summarise, windows)
+    assert 10 * sum(each.ByteSize() for each in sent) < sum(each.ByteSize() for each in windows)
+
+
 def test_a_part_that_would_fill_the_memory_is_not_unpacked():
     with pytest.raises(ValueError, match="unpacks to more than"):
         unpack(zstandard.compress(bytes(64 << 20)))
