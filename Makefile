@@ -13,8 +13,8 @@ TORCH_RELEASES := 2.16.0 2.15.0 2.6.0
 
 demo: ## Show a slowed job being diagnosed on this machine
 	@scripts/setup demo
-	@if [ "$$(id -u)" = 0 ] && PYTHONPATH=tests $(BIN)/python -m virtual_gpu.wheel 2>/dev/null; \
-	then $(BIN)/gpusleuth demo --only cpu && PYTHONPATH=tests $(BIN)/python -m virtual_gpu.demo; \
+	@if [ "$$(id -u)" = 0 ] && PYTHONPATH=rigs:tests $(BIN)/python -m virtual_gpu.wheel 2>/dev/null; \
+	then $(BIN)/gpusleuth demo --only cpu && PYTHONPATH=rigs:tests $(BIN)/python -m virtual_gpu.demo; \
 	else $(BIN)/gpusleuth demo; fi
 
 test: ## Everything that CI runs
@@ -45,7 +45,7 @@ chaos: setup ## The promises under faults, then a soak of MINUTES (60); it needs
 	$(PYTEST) -m long -s tests/live/test_never_harming_the_job.py tests/live/test_process_churn.py
 	$(PYTEST) -m long tests/agent/test_hostile_pods.py
 	$(PYTEST) -m long tests/controller tests/cluster tests/chaos
-	GRPC_VERBOSITY=NONE PYTHONPATH=tests $(BIN)/python -m chaos --minutes $(or $(MINUTES),60)
+	GRPC_VERBOSITY=NONE PYTHONPATH=rigs:tests $(BIN)/python -m chaos --minutes $(or $(MINUTES),60)
 
 test-torch: setup ## The PyTorch tests on other releases, each a download of several GB
 	set -e; for release in $(TORCH_RELEASES); do \
@@ -60,10 +60,10 @@ test-cluster: setup-cluster ## The image and the chart on real kubelets, in two 
 	$(PYTEST) -m real_cluster -s -v tests/real_cluster
 
 demo-cluster: setup-cluster ## Leave that cluster up, with a monitored job, to explore
-	PYTHONPATH=tests $(BIN)/python -m real_cluster start
+	PYTHONPATH=rigs:tests $(BIN)/python -m real_cluster start
 
 stop-cluster: ## End the cluster that demo-cluster left up
-	PYTHONPATH=tests $(BIN)/python -m real_cluster stop
+	PYTHONPATH=rigs:tests $(BIN)/python -m real_cluster stop
 
 setup-cluster: setup
 	@scripts/setup-cluster
@@ -75,33 +75,33 @@ gpu-check: ## Findings, collectors and measurements on a real GPU; it installs a
 	@$(or $(PYTHON),$(wildcard $(BIN)/python),python3) scripts/gpu-check $(PART:%=--part=%) $(RESULTS:%=--results=%)
 
 gpu-rehearsal: gpu-bundle ## That bundle on the virtual GPU; PYTHON names a Python 3.12
-	PYTHONPATH=tests $(BIN)/python scripts/gpu-rehearsal $(or $(PYTHON),python3.12) $(PART:%=--part=%)
+	PYTHONPATH=rigs:tests $(BIN)/python scripts/gpu-rehearsal $(or $(PYTHON),python3.12) $(PART:%=--part=%)
 
 bench: setup ## Speed and overhead, side by side; it needs an idle machine
 	@scripts/setup bench
-	set -e; for script in benchmarks/$(or $(ONLY),*).py; do PYTHONPATH=tests $(BIN)/python $$script; done
+	set -e; for script in benchmarks/$(or $(ONLY),*).py; do PYTHONPATH=rigs:tests $(BIN)/python $$script; done
 
 lab: setup ## Real faults on real jobs, scored; it needs an idle machine
-	PYTHONPATH=tests $(BIN)/python -m lab
+	PYTHONPATH=rigs:tests $(BIN)/python -m lab
 
 lab-gpu: setup ## NCCL jobs on virtual GPUs, with faults, scored; it needs an idle machine
-	set -e; seed=$(or $(SEED),$$(date +%s)); folder=.cache/lab/gpu-$$seed; export PYTHONPATH=tests; \
+	set -e; seed=$(or $(SEED),$$(date +%s)); folder=.cache/lab/gpu-$$seed; export PYTHONPATH=rigs:tests; \
 		$(BIN)/python -m lab record $$folder --set gpu --seed $$seed --runs 10; \
 		$(BIN)/python -m lab score $$folder
 
 lab-kernels: setup ## Blocked and slowed kernels in live jobs on the virtual GPU, scored; it needs root
-	PYTHONPATH=tests $(BIN)/python -m lab.kernels $(SEED:%=--seed=%)
+	PYTHONPATH=rigs:tests $(BIN)/python -m lab.kernels $(SEED:%=--seed=%)
 
 lab-stops: setup ## Jobs that hang or crash for good, and their innocent twins, scored
-	PYTHONPATH=tests $(BIN)/python -m lab.stops .cache/lab/stops-$$(date +%s)
+	PYTHONPATH=rigs:tests $(BIN)/python -m lab.stops .cache/lab/stops-$$(date +%s)
 
 lab-waste: setup ## Jobs that were always slow, and the frameworks that people use
-	PYTHONPATH=tests $(BIN)/python -m lab.waste .cache/lab/waste-$$(date +%s)
-	$(PYTEST) -m long tests/lab/frameworks
+	PYTHONPATH=rigs:tests $(BIN)/python -m lab.waste .cache/lab/waste-$$(date +%s)
+	$(PYTEST) -m long tests/lab/test_frameworks.py
 
 lab-healthy: setup ## Three hours of healthy jobs and innocent bursts; it needs an idle machine
-	PYTHONPATH=tests $(BIN)/python -m lab record .cache/lab/healthy --set healthy --runs 18
-	PYTHONPATH=tests $(BIN)/python -m lab score .cache/lab/healthy
+	PYTHONPATH=rigs:tests $(BIN)/python -m lab record .cache/lab/healthy --set healthy --runs 18
+	PYTHONPATH=rigs:tests $(BIN)/python -m lab score .cache/lab/healthy
 
 docs: setup ## Regenerate docs/signals.md
 	$(BIN)/python scripts/signals_page.py > docs/signals.md

@@ -25,7 +25,7 @@ from support.paths import CACHE, GPUSLEUTH, ROOT
 from support.waiting import eventually
 
 TRACEML = CACHE / "traceml-0.5.0"
-JOB = ROOT / "tests/lab/waste/job.py"
+JOB = ROOT / "rigs/lab/waste/job.py"
 FLAWS = "no-workers", "few-workers", "restarts", "stage", "uneven", "gc", "checkpoints", "tuned"
 VERDICT_SECONDS, COST_STEPS, COST_ROUNDS = 35, 120, 3
 MARGIN = 6  # Steps, so that both ranks have the order in time.

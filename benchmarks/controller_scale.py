@@ -17,7 +17,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path[:0] = (str(Path(__file__).parents[1] / name) for name in ("rigs", "tests"))
 
 from scale_rig.fits import JOB_COUNT, waits_beside_fits
 from scale_rig.nodes import RANKS_PER_NODE, WINDOW

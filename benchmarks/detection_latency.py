@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path[:0] = (str(Path(__file__).parents[1] / name) for name in ("rigs", "tests"))
 
 from support.children import busy_loop, child
 from support.command_line import TORCHRUN, wait_for_phase, wait_for_steps

@@ -13,7 +13,7 @@ from support.cgroups import cgroup
 from support.children import busy_loop, child
 from support.light_rank import light_rank, run
 from support.observing import observe
-from support.paths import ROOT
+from support.paths import IMPORT_PATH
 from support.series import series_seconds, ticks
 from support.waiting import eventually
 
@@ -206,6 +206,6 @@ def test_an_agent_in_a_cgroup_namespace_of_its_own_finds_the_limit():
         with light_rank(prefix=pod.below("crio-a.scope").prefix) as rank:
             python = (*ours.prefix, "unshare", "--cgroup", sys.executable)
             source = textwrap.dedent(agent_source)
-            with child(*python, "-c", source, rank.pid, cwd=ROOT / "tests") as agent:
+            with child(*python, "-c", source, rank.pid, env={"PYTHONPATH": IMPORT_PATH}) as agent:
                 assert agent.hear() == "True"
                 assert agent.hear() == "1.25"

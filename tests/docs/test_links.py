@@ -10,7 +10,14 @@ from markdown_it import MarkdownIt
 
 from support.paths import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("tests/*/README.md")])
+PAGES = sorted(
+    [
+        *ROOT.glob("*.md"),
+        *ROOT.glob("docs/**/*.md"),
+        *ROOT.glob("tests/*/README.md"),
+        *ROOT.glob("rigs/*/README.md"),
+    ]
+)
 
 
 @cache

@@ -16,7 +16,7 @@ from gpusleuth_agent.discovery import procfs
 from support import cupti
 from support.children import child, job_python
 from support.patches import patched_pages
-from support.paths import ROOT
+from support.paths import IMPORT_PATH, ROOT
 from support.sandbox import pid_inside, sandbox
 from support.waiting import eventually
 from virtual_gpu.libraries import libcuda, libcudart, libnccl
@@ -85,7 +85,7 @@ def test_the_job_never_fails_and_its_losses_are_those_of_an_unwatched_run(tmp_pa
         unwatched, rank = rounds()[0], pid_inside(job)
         assert procfs.status_number(rank, "Seccomp") == 2
         forks = (sys.executable, "-m", "support.agent_forks", job.pid, rank)
-        with child(*forks, env={"PYTHONPATH": str(ROOT / "tests")}) as agents:
+        with child(*forks, env={"PYTHONPATH": IMPORT_PATH}) as agents:
             assert agents.hear() == "ready"
             ends, abandoned = Counter(), set()
             for cycle in range(cycles):

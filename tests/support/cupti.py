@@ -15,7 +15,7 @@ from support.waiting import eventually
 from virtual_gpu.libraries import CUPTI_13, cuda_flags
 
 CUPTI_12 = "nvidia-cuda-cupti-cu12==12.4.127"
-SOURCES = ROOT / "tests" / "standins" / "cupti"
+SOURCES = ROOT / "rigs" / "standins" / "cupti"
 COPY, MEMSET, RUNTIME, KERNEL = 1, 2, 5, 10
 _KINDS = {"kernel": KERNEL, "memcpy": COPY, "memset": MEMSET, "runtime": RUNTIME, "driver": 4}
 _WORDS = {"HtoD": 1, "DtoH": 2, "DtoD": 8, "Pageable": 1, "Pinned": 2, "Device": 3}

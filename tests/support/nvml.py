@@ -23,7 +23,7 @@ LIBRARY = "libnvidia-ml.so.1"
 
 def stand_in_library():
     header = vendor_file("nvidia-nvml-dev==13.5.79", "nvml.h")
-    sources = sorted((ROOT / "tests/standins/nvml").glob("*.c"))
+    sources = sorted((ROOT / "rigs/standins/nvml").glob("*.c"))
     linking = ("-shared", "-pthread", f"-Wl,-soname,{LIBRARY},-Bsymbolic")
     return compile_c(LIBRARY, sources, "-isystem", header.parent, *linking)
 

@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / ".cache"
+IMPORT_PATH = os.pathsep.join(str(ROOT / name) for name in ("rigs", "tests"))
 # Where commands are: in a bundle of scripts/gpu-bundle, or else beside the interpreter.
 _BUNDLE = os.environ.get("GPUSLEUTH_BUNDLE")
 COMMANDS = Path(_BUNDLE, "bin") if _BUNDLE else Path(sys.executable).parent

@@ -20,7 +20,7 @@ from lab.stops.cases import CASES, MISHAPS, SCRIPT
 from support.cgroups import cgroup
 from support.children import child, descendants, job_python
 from support.disks import loop_device
-from support.paths import ROOT
+from support.paths import IMPORT_PATH, ROOT
 from support.servers import free_port
 from virtual_gpu.machine import Machine
 
@@ -140,7 +140,7 @@ class Rig:
         self.recordings.append(path := self.folder / f"recording{len(self.recordings)}")
         root = self._machine.nodes[node].root if self._machine else "/"
         command = sys.executable, "-m", "lab.stops.agent", f"node{node}", root, path
-        env = {"PYTHONPATH": str(ROOT / "tests")}
+        env = {"PYTHONPATH": IMPORT_PATH}
         self.agents[node] = self.enter(child(*command, env=env, stderr=self.errors))
         assert self.agents[node].hear() == "ready"
 

@@ -21,14 +21,14 @@ from support.cgroups import IS_V2, cgroup
 from support.children import child, job_python
 from support.disks import loop_device
 from support.namespaces import connect, network_namespace
-from support.paths import CACHE, ROOT
+from support.paths import CACHE, IMPORT_PATH
 
 DATA = CACHE / "lab-data"
 TABLE_BYTES = 256 << 20
 OUTSIDE, BYSTANDER = 2, 3
 _LINK = "tbf rate 250mbit burst 32k limit 1m"
 _VOLUME_READS_PER_SECOND = 500
-_PYTHON_PATH = {"PYTHONPATH": str(ROOT / "tests")}
+_PYTHON_PATH = {"PYTHONPATH": IMPORT_PATH}
 _STEP_BEFORE_ANY = 0.06
 
 

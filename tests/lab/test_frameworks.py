@@ -15,7 +15,7 @@ from lab.orders import Orders
 from lab.rig import ahead_of_others
 from support.children import busy_loop, child
 from support.command_line import TORCHRUN, gpusleuth, wait_for_phase, wait_for_steps
-from support.paths import CACHE, GPUSLEUTH, ROOT
+from support.paths import CACHE, GPUSLEUTH, IMPORT_PATH
 from support.waiting import eventually
 
 pytestmark = [pytest.mark.ebpf, pytest.mark.long]
@@ -50,7 +50,7 @@ def running(python, framework, folder):
     launcher = TORCHRUN[1:] if framework in TRAINERS else ()
     command = python, *launcher, "-m", f"lab.frameworks.{framework}_job"
     path = f"{python.parent}:{os.environ['PATH']}"
-    env = {"LAB_RUN": str(folder), "PYTHONPATH": str(ROOT / "tests"), "PATH": path}
+    env = {"LAB_RUN": str(folder), "PYTHONPATH": IMPORT_PATH, "PATH": path}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
     files = "--out", job.out, "--record", job.recording
     with child(GPUSLEUTH, "run", *files, "--", *command, env=env) as process:

@@ -12,7 +12,7 @@ from pathlib import Path
 from real_cluster import disks, images
 from real_cluster.control_plane import LIVE
 from real_cluster.guests import GUESTS
-from support.paths import ROOT
+from support.paths import IMPORT_PATH
 from support.tables import rows_by_column
 from support.waiting import eventually
 
@@ -90,7 +90,7 @@ def start():
     with log.open("w") as file:
         process = subprocess.Popen(
             [sys.executable, "-m", "real_cluster.supervisor"],
-            cwd=ROOT / "tests",
+            env=os.environ | {"PYTHONPATH": IMPORT_PATH},
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,

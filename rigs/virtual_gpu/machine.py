@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from support.nvml import StandInNode
-from support.paths import ROOT
+from support.paths import IMPORT_PATH
 from virtual_gpu.hardware import MODELS, Gpu, Node, nvml_script
 from virtual_gpu.libraries import device_program
 from virtual_gpu.stubs import libraries_for
@@ -79,7 +79,7 @@ class Machine:
     def environment(self, node=0):
         """Gives a Python process the CUDA wheel of PyTorch, and that node's GPUs."""
         return self.driver_environment(node) | {
-            "PYTHONPATH": f"{cuda_wheel(self.release)}:{ROOT / 'tests'}",
+            "PYTHONPATH": f"{cuda_wheel(self.release)}:{IMPORT_PATH}",
             "LD_LIBRARY_PATH": str(libraries_for(self.release)),
             "PYTHONDONTWRITEBYTECODE": "",  # Or every rank would compile PyTorch anew.
             "OMP_NUM_THREADS": "1",

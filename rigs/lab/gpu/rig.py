@@ -12,7 +12,7 @@ from lab.rig import inside, weigh
 from lab.truth import Step
 from support.cgroups import cgroup
 from support.children import child
-from support.paths import ROOT
+from support.paths import IMPORT_PATH
 from virtual_gpu.machine import Machine
 
 
@@ -61,7 +61,7 @@ class Rig:
     def _agent(self, node):
         pids = (rank.pid for rank in self.ranks_on(node))
         arguments = (self.workload.name, node.root, node.root / "recording", *pids)
-        environment = {"PYTHONPATH": str(ROOT / "tests")}
+        environment = {"PYTHONPATH": IMPORT_PATH}
         command = (sys.executable, "-m", "lab.gpu.agent", *arguments)
         return child(*command, env=environment, stderr=self._errors)
 
