@@ -1,6 +1,6 @@
 """The agent's CPU, memory and traffic on a node with eight healthy ranks.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/agent_footprint.py [--minutes N] [--nodes cpu gpm pcie]
+PYTHONPATH=rigs:tests python benchmarks/agent_footprint.py [--minutes N] [--nodes cpu gpm pcie]
 """
 
 import argparse

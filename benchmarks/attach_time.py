@@ -1,6 +1,6 @@
 """How long a PyTorch process waits for its probes: the node's first, and then the next rank.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/attach_time.py [ROUNDS]
+PYTHONPATH=rigs:tests python benchmarks/attach_time.py [ROUNDS]
 """
 
 import random

@@ -1,6 +1,6 @@
 """What the agent costs processes that did not opt in, while it watches another on their node.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/bystander_cost.py [ROUNDS]
+PYTHONPATH=rigs:tests python benchmarks/bystander_cost.py [ROUNDS]
 """
 
 import statistics

@@ -14,10 +14,7 @@ import json
 import re
 import resource
 import sys
-from pathlib import Path
 from statistics import median
-
-sys.path[:0] = (str(Path(__file__).parents[1] / name) for name in ("rigs", "tests"))
 
 from scale_rig.fits import JOB_COUNT, waits_beside_fits
 from scale_rig.nodes import RANKS_PER_NODE, WINDOW

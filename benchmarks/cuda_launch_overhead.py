@@ -1,6 +1,6 @@
 """How much gpusleuth and bpftrace slow a job that launches 50,000 kernels a second with no slack.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/cuda_launch_overhead.py [ROUNDS]
+PYTHONPATH=rigs:tests python benchmarks/cuda_launch_overhead.py [ROUNDS]
 """
 
 import shutil

@@ -3,13 +3,10 @@
 The clock runs from the start of the neighbour until the finding is in the --out file.
 """
 
-import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
-
-sys.path[:0] = (str(Path(__file__).parents[1] / name) for name in ("rigs", "tests"))
 
 from support.children import busy_loop, child
 from support.command_line import TORCHRUN, wait_for_phase, wait_for_steps

@@ -1,6 +1,6 @@
 """The CPU time in which one core diagnoses one window of one very large job.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/diagnosis_scale.py [--ranks 100000] [--faults 3]
+PYTHONPATH=rigs:tests python benchmarks/diagnosis_scale.py [--ranks 100000] [--faults 3]
 
 Some hundreds of different nodes replay the recordings (scale_rig/), and the job is filled up with
 copies of the healthy ones. A window's time includes parsing its batches. Each fault is a new job.

@@ -2,7 +2,7 @@
 
 The rank runs PyTorch's CUDA wheel on the virtual GPU, with timing on, and is in four groups.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/group_read_cost.py
+PYTHONPATH=rigs:tests python benchmarks/group_read_cost.py
 """
 
 import statistics

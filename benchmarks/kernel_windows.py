@@ -1,6 +1,6 @@
 """What gpusleuth's own code costs in kernel windows, on the stand-in for CUPTI.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/kernel_windows.py
+PYTHONPATH=rigs:tests python benchmarks/kernel_windows.py
 """
 
 import tempfile

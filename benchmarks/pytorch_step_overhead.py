@@ -3,7 +3,7 @@
 Two identical jobs take turns on one CPU, a step each, so that both meet the same noise. The tool
 watches one and then the other, which cancels any difference between the two.
 
-PYTHONPATH=rigs:tests .venv/bin/python benchmarks/pytorch_step_overhead.py [--seconds 120] [--job cpu]
+PYTHONPATH=rigs:tests python benchmarks/pytorch_step_overhead.py [--seconds 120] [--job cpu]
 """
 
 import argparse
