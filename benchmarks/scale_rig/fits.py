@@ -9,8 +9,9 @@ from unittest.mock import patch
 from threadpoolctl import threadpool_limits
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
-from gpusleuth_controller.diagnosis.slowdown.mixture import fit_modes
+from gpusleuth_controller.diagnosis.slowdown.model import fit
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
+from gpusleuth_controller.diagnosis.thresholds import LEARNED_SAMPLES
 from gpusleuth_controller.store.keys import JOBS, JobKeys, encode_job
 from gpusleuth_controller.store.reads import Store
 from gpusleuth_controller.worker.job_loop import Pace
@@ -27,7 +28,7 @@ _WARM_UP, _SPELL, _SPELLS = 3.0, 2.0, 8
 def _samples():
     """As many as a model keeps."""
     dice = random.Random(0)
-    paces = [0.1 * dice.lognormvariate(0, 0.1) for _ in range(400)]
+    paces = [0.1 * dice.lognormvariate(0, 0.1) for _ in range(LEARNED_SAMPLES)]
     make_ups = (tuple(dice.gauss(0.2, 0.05) for _ in range(5)) for _ in paces)
     return [Sample(n, n + 1, p, p, next(make_ups), 0) for n, p in enumerate(paces)]
 
@@ -52,7 +53,7 @@ def waits_beside_fits():
         changed = feed(diagnoser, batch, now, data)
         if batch.job.name == jobs[0].id.name:
             while (number := spell(began := time.time())) % 2 and 0 < number < _SPELLS:
-                fit_modes(samples)
+                fit(samples, is_on_gpus=False)
                 fits.append(time.time() - began)
         elif 0 <= spell(now) < _SPELLS:
             waits[int(spell(now) % 2)].append(time.time() - now)

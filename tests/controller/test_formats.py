@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import re
 from base64 import b64decode
 
@@ -125,6 +126,42 @@ def test_old_state_in_redis_resumes_with_its_models_and_open_findings(redis_serv
     }
 
 
+def old_snapshots():
+    stored = json.loads(gzip.decompress((GOLDEN / "redis.json.gz").read_bytes())).values()
+    hashes = (content.get("hash", {}) for content in stored)
+    return [b64decode(fields["snapshot"]) for fields in hashes if "snapshot" in fields]
+
+
+def test_an_old_snapshot_keeps_its_baselines_and_incidents_and_gains_a_model():
+    assert len(old_snapshots()) == 4
+    for snapshot in old_snapshots():
+        upgraded = Diagnoser.restore(JOB, snapshot).snapshot()
+        assert Diagnoser.restore(JOB, upgraded).snapshot() == upgraded
+        [old], [new] = (msgspec.msgpack.decode(s)["cohorts"].values() for s in (snapshot, upgraded))
+        for field in ("name", "job") if old["incident"] else ():
+            assert new["incident"]["finding"][field] == old["incident"]["finding"][field]
+        [before], [after] = old["detectors"].values(), new["detectors"].values()
+        assert (after["age"], len(after["recent"])) == (
+            len(before["learned"]),
+            len(before["recent"]),
+        )
+        assert after["model"]["modes"]
+        for name in ("usual", "best"):
+            pace = before[name]["pace"]
+            assert (after[name]["pace"], after[name]["end"]) == (pace, before[name]["end"])
+            assert math.exp(after[name]["level"]) == pytest.approx(pace, rel=0.01)
+
+
+@pytest.mark.parametrize("damage", [{"learned": []}, {"learned": 7}, {"best": {"pace": 0}}])
+def test_a_damaged_old_snapshot_is_refused(damage):
+    state = msgspec.msgpack.decode(old_snapshots()[0])
+    for cohort in state["cohorts"].values():
+        for detector in cohort["detectors"].values():
+            detector |= damage
+    with pytest.raises(ValueError, match="not a snapshot"):
+        Diagnoser.restore(JOB, msgspec.msgpack.encode(state))
+
+
 def test_an_old_recording_gives_its_finding(caplog):
     with LocalSession() as session:
         for arrival in read_recording(GOLDEN / "job.rec"):
@@ -148,9 +185,9 @@ def test_a_recording_with_later_batches_is_refused(tmp_path):
 def test_a_later_snapshot_is_named_as_such_and_the_job_is_learned_again(redis_server, caplog):
     lease = Lease.take(redis_server.client, JOB, 300)
     state = msgspec.msgpack.decode(Diagnoser(JOB).snapshot())
-    lease.save(msgspec.msgpack.encode({**state, "version": 2}), b"0-0", [], {})
+    lease.save(msgspec.msgpack.encode({**state, "version": 3}), b"0-0", [], {})
     assert JobSession(lease, taken_at=0).is_calm
-    assert "anew" in caplog.text and "unknown version 2" in caplog.text
+    assert "anew" in caplog.text and "unknown version 3" in caplog.text
 
 
 def test_nothing_of_ours_is_pickled():

@@ -61,10 +61,12 @@ def test_a_neighbour_of_a_rank_that_waits_anyway_is_not_blamed(learned):
     assert (finding.status.cause, finding.status.culprit.rank) == (Cause.UNKNOWN, 2)
 
 
-def test_ranks_that_slow_down_alike_name_no_rank(learned):
+def test_ranks_that_slow_down_alike_name_no_rank_and_must_do_so_for_thirty_seconds(learned):
     job, diagnoser = learned()
-    job.transfer = 0.1
-    [finding] = job.feed(diagnoser, 6)
+    onset, job.transfer = job.now, 0.1
+    assert job.feed(diagnoser, 29) == []
+    [finding] = job.feed(diagnoser, 3)
+    assert seconds(finding.status.started_at) == pytest.approx(onset, abs=0.6)
     assert (finding.status.cause, finding.status.culprit) == (Cause.UNKNOWN, Culprit())
 
 

@@ -121,7 +121,7 @@ def test_a_host_that_starves_its_gpu(gauges):
 def test_a_host_that_is_slower_but_still_ahead_of_its_gpu_is_innocent(gauges):
     job, diagnoser = running(**gauges)
     job.ranks[2].data, job.transfer = 0.12, 0.12
-    assert blamed(job.feed(diagnoser, 20))[1] is None
+    assert blamed(job.feed(diagnoser, 35))[1] is None
 
 
 @pytest.mark.parametrize("gauges", GAUGES)
@@ -149,7 +149,7 @@ def test_a_link_is_convicted_only_on_the_jobs_path(port, traffic, per_node, node
     job, diagnoser = running({"node-0": usual}, per_node=per_node, timing=timing)
     job.transfer = 0.12
     job.ports["node-0"] = usual | {(rdma.SEQUENCE_ERRORS, port): 20}
-    findings = job.feed(diagnoser, 10)
+    findings = job.feed(diagnoser, 10 if node else 35)
     assert blamed(findings) == (Cause.NETWORK_FAULT if node else Cause.UNKNOWN, None)
     assert findings[-1].status.culprit.node == node
 

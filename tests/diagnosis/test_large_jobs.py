@@ -196,7 +196,7 @@ def test_a_call_that_was_skipped_leaves_no_rank_seeming_behind():
 def test_a_grown_healthy_job_has_no_signal_read_and_no_model_fitted(learned, monkeypatch):
     job, diagnoser = learned(seconds=20, **{**LARGE, "ranks": 8})
     monkeypatch.setattr(frames, "Signals", None)
-    monkeypatch.setattr(detect, "fit_modes", None)
+    monkeypatch.setattr(detect, "fit", None)
     assert job.feed(diagnoser, 40) == []
     kept = [frame for trail in diagnoser.ranks() for frame in trail.frames]
     assert not any(frame.opened or frame.window.opened for frame in kept)

@@ -121,7 +121,7 @@ def test_a_cause_on_one_gpu_while_every_host_only_waits(cause, readings):
     for rank in job.ranks:
         rank.sleep = 0.1
         on_gpu(rank, {cuda.SYNC_WAIT: 0.4, **(readings if rank.number == 1 else {})})
-    status = only_status(job.feed(diagnoser, 6))
+    status = only_status(job.feed(diagnoser, 35 if cause is Cause.UNKNOWN else 6))
     expected = (None, None) if cause is Cause.UNKNOWN else (1, "GPU-1")
     assert (status.cause, status.culprit.rank, status.culprit.gpu) == (cause, *expected)
 
@@ -140,13 +140,13 @@ def test_short_repeated_spikes_are_one_finding_about_tail_latency(learned):
     assert job.feed(diagnoser, 15)[-1].status.phase is Phase.RESOLVED
 
 
-def test_spikes_that_first_pass_for_a_faint_slowdown_stay_one_finding(learned):
+def test_spikes_of_a_few_long_steps_are_tail_latency_from_the_first(learned):
     job, diagnoser = learned(20, ranks=2, per_node=1, step=0.25)
     findings = []
     for window in range(60):
         job.ranks[1].data = 0.625 * (window % 5 == 0)
         findings += job.feed(diagnoser, 0.5)
-    assert findings[0].status.symptom is Symptom.SLOWDOWN
+    assert findings[0].status.symptom is Symptom.TAIL_LATENCY
     status = only_status(findings)
     assert (status.phase, status.symptom) == (Phase.ACTIVE, Symptom.TAIL_LATENCY)
     assert (status.cause, status.culprit.rank) == (Cause.DATA_LOADER_STALL, 1)
@@ -251,7 +251,7 @@ def test_a_firewall_is_named_at_its_end_of_the_link_if_its_drops_are_missed(lear
     job, diagnoser = learned(seconds=15)
     job.ranks[0].signals, job.transfer = {network.RETRANSMITS: resent}, 0.08
     job.ranks[2].signals = {(network.FILTER_DROPS, "eth0"): 20}
-    status = only_status(job.feed(diagnoser, 6))
+    status = only_status(job.feed(diagnoser, 6 if resent else 35))
     expected = (Cause.NETWORK_FAULT, 2) if resent else (Cause.UNKNOWN, None)
     assert (status.cause, status.culprit.rank) == expected
 

@@ -21,7 +21,7 @@ def test_sensitivity(learned, sensitivity, neighbour, speed, is_reported):
     job, diagnoser = learned(seconds=15, ranks=2)
     diagnoser.tune(sensitivity)
     job.ranks[0].neighbour, job.speed = neighbour, speed
-    assert bool(job.feed(diagnoser, 15)) == is_reported
+    assert bool(job.feed(diagnoser, 15 if neighbour else 35)) == is_reported
 
 
 def test_low_sensitivity_waits_ten_seconds_in_a_young_job_too(learned):

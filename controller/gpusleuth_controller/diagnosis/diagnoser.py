@@ -21,6 +21,7 @@ from gpusleuth_controller.diagnosis.history.clocks import Clocks
 from gpusleuth_controller.diagnosis.history.membership import TOGETHER, Membership, cohort_key
 from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of
 from gpusleuth_controller.diagnosis.kernels.live.watch import KernelWatch
+from gpusleuth_controller.diagnosis.migration import STATE_VERSION, upgraded
 from gpusleuth_controller.diagnosis.paces import paces_later, paces_of
 from gpusleuth_controller.diagnosis.slowdown.baseline import (
     HealthyPast,
@@ -30,15 +31,15 @@ from gpusleuth_controller.diagnosis.slowdown.baseline import (
 )
 from gpusleuth_controller.diagnosis.slowdown.cohorts import Cohort
 from gpusleuth_controller.diagnosis.slowdown.samples import Sampler
+from gpusleuth_controller.diagnosis.thresholds import SENSITIVITIES
 from gpusleuth_controller.diagnosis.timelines.builder import Timelines
-from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Muting
+from gpusleuth_controller.diagnosis.tuning import Muting
 from gpusleuth_core.batches import SECOND_NS, FeatureBatch, JobId
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import RECOVERY, Cause, Ending, Finding, Phase, Severity
 from gpusleuth_core.paces import RankPace
 from gpusleuth_core.summaries import Summary
 
-_STATE_VERSION = 1
 _COHORT_SILENCE = 30.0
 _MODEL_KEPT_SECONDS = 600.0  # Of a lone rank, whose agent may be being replaced.
 _TICK_INTERVAL = 0.45
@@ -80,7 +81,7 @@ class Diagnoser:
     def __init__(self, job: JobId) -> None:
         self.job = job
         self._state = _State(
-            _STATE_VERSION, Clocks(), {}, HangWatch(job), HardwareWatch(job), KernelWatch(job)
+            STATE_VERSION, Clocks(), {}, HangWatch(job), HardwareWatch(job), KernelWatch(job)
         )
         self._membership = Membership()
         self._samplers: defaultdict[str, Sampler] = defaultdict(Sampler)
@@ -94,10 +95,10 @@ class Diagnoser:
         """Raises ValueError for anything but a snapshot."""
         diagnoser = cls(job)
         try:
-            diagnoser._state = msgspec.msgpack.decode(data, type=_State)
+            diagnoser._state = msgspec.msgpack.decode(upgraded(data), type=_State)
         except msgspec.DecodeError as error:
             raise ValueError(f"not a snapshot of a diagnosis: {error}") from error
-        if diagnoser._state.version != _STATE_VERSION:
+        if diagnoser._state.version != STATE_VERSION:
             raise ValueError(f"a snapshot of unknown version {diagnoser._state.version}")
         return diagnoser
 
@@ -338,7 +339,7 @@ class Diagnoser:
     def _follow_efficiency(self, trails: list[Trail], end: float, now: float) -> list[Finding]:
         state = self._state
         self._sampled.add(trails)
-        ratios = [cohort.incident.ratio for cohort in state.cohorts.values() if cohort.incident]
+        ratios = [cohort.ratio for cohort in state.cohorts.values() if cohort.ratio]
         if ratios or state.hang.finding or state.lone.findings or state.kernels.finding:
             state.efficiency.note_incident(max(ratios, default=1))
         return state.efficiency.look(

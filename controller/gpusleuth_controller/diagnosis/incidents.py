@@ -5,17 +5,10 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.slowdown.explain import SLOW_THE_LOADER
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Reference, Shape, Slowdown
 from gpusleuth_core.findings import RECOVERY, Cause, Culprit, Ending, Finding, Status, timestamp
-
-_REFRESH_SECONDS = 10.0
-_REVISION_SECONDS = 3.0  # Another cause or culprit must hold for this long.
-_RELAPSE_SECONDS = 60.0
-MILD = 1.35  # Such a slowdown slips in and out of sight.
-_WORSE = 1.3
-_RECOVERY_SECONDS, _RECOVERY_SAMPLES = 3.0, 2
-_SPIKE_RECOVERY_SECONDS = 5.0
 
 
 def _doubts(status: Status) -> set[Cause]:
@@ -80,8 +73,8 @@ class Incident(msgspec.Struct):
         if (status.cause, status.culprit) == (known.cause, known.culprit):
             self.confirmed_at, self.rival = slowdown.end, None
             is_news = bool(_doubts(status) - _doubts(known))
-            is_news = is_news or slowdown.ratio > _WORSE * self.ratio
-            interval = _REVISION_SECONDS if is_news else _REFRESH_SECONDS
+            is_news = is_news or slowdown.ratio > thresholds.WORSE_RATIO * self.ratio
+            interval = thresholds.REVISION_SECONDS if is_news else thresholds.REFRESH_SECONDS
             if now - self.published_at < interval or self._is_letting_up(slowdown):
                 return None
         elif not self._gives_way(status, slowdown):
@@ -96,7 +89,11 @@ class Incident(msgspec.Struct):
             return False
         if _fills_a_blank(status, self.finding.status) and not self._is_letting_up(slowdown):
             return True
-        patience = _REFRESH_SECONDS if status.cause is Cause.UNKNOWN else _REVISION_SECONDS
+        patience = (
+            thresholds.REFRESH_SECONDS
+            if status.cause is Cause.UNKNOWN
+            else thresholds.REVISION_SECONDS
+        )
         is_outdated = slowdown.end - self.confirmed_at >= max(patience, 2 * slowdown.pace)
         return is_outdated and slowdown.end - self.rival_since >= patience / 2
 
@@ -106,25 +103,26 @@ class Incident(msgspec.Struct):
         if last < (slowdown.pace + slowdown.usual) / 2:
             return True
         is_short = len(slowdown.samples) <= 2 and slowdown.ratio**2 < self.ratio
-        return self.shape is not Shape.SPIKES and (is_short or first > _WORSE * slowdown.pace)
+        return self.shape is not Shape.SPIKES and (
+            is_short or first > thresholds.WORSE_RATIO * slowdown.pace
+        )
 
     def is_unchanged(self, slowdown: Slowdown) -> bool:
         """Spikes are given more room, since their number in a window varies."""
-        return bool(slowdown.ratio > self.ratio ** (0.5 if self.shape is Shape.SPIKES else 0.75))
-
-    def turns_to_spikes(self, spikes: Slowdown) -> None:
-        self.shape, self.ratio, self.quiet_samples = Shape.SPIKES, spikes.ratio, 0
-        self.slow_until = max(self.slow_until, spikes.end)
+        return bool(
+            slowdown.ratio
+            > self.ratio ** (0.5 if self.shape is Shape.SPIKES else thresholds.UNCHANGED_EXPONENT)
+        )
 
     def is_another(self, status: Status) -> bool:
         """Slowness that goes on without this cause, or returns with another, is a new incident."""
         known = self.finding.status
         if known.cause is Cause.UNKNOWN:
             return False
-        has_returned = self.quiet_samples >= 2 * _RECOVERY_SAMPLES
+        has_returned = self.quiet_samples >= 2 * thresholds.RECOVERY_SAMPLES
         if status.cause is known.cause:
             pids = {known.culprit.pid, status.culprit.pid} - {None}
-            is_mild = (status.impact.slowdown_percent or 0) < 100 * (MILD - 1)
+            is_mild = (status.impact.slowdown_percent or 0) < 100 * (thresholds.MILD_RATIO - 1)
             return has_returned and len(pids) > 1 and not (self.comes_and_goes and is_mild)
         is_explained = known.cause is Cause.DATA_LOADER_STALL and status.cause in SLOW_THE_LOADER
         is_deeper = is_explained and status.culprit.pid == known.culprit.pid
@@ -134,11 +132,15 @@ class Incident(msgspec.Struct):
     def has_recovered(self, until: float, *, is_superseded: bool, seen_since: float = 0.0) -> bool:
         """Counts one more sample without this trouble, which ended at `until`."""
         self.quiet_samples += 1
-        patience = _SPIKE_RECOVERY_SECONDS if self.shape is Shape.SPIKES else _RECOVERY_SECONDS
-        if self.comes_and_goes and not is_superseded and self.ratio < MILD:
-            patience = _RELAPSE_SECONDS
+        patience = (
+            thresholds.SPIKE_RECOVERY_SECONDS
+            if self.shape is Shape.SPIKES
+            else thresholds.RECOVERY_SECONDS
+        )
+        if self.comes_and_goes and not is_superseded and self.ratio < thresholds.MILD_RATIO:
+            patience = thresholds.RELAPSE_SECONDS
         is_lasting = until - max(self.slow_until, seen_since) >= patience
-        return is_lasting and self.quiet_samples >= _RECOVERY_SAMPLES
+        return is_lasting and self.quiet_samples >= thresholds.RECOVERY_SAMPLES
 
     def resolve(self, now: float, ending: Ending = RECOVERY) -> Finding:
         now = max(now, self.published_at)

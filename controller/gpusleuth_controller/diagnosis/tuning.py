@@ -1,30 +1,12 @@
-"""What a job's owner may choose: how readily slowdowns are reported, and which causes never are."""
+"""Hides the findings whose cause a job's owner has muted."""
 
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
 import msgspec
 
 from gpusleuth_core.findings import Cause, Ending, Finding, Outcome, Phase, timestamp
 
 _MUTED = Ending(Outcome.COVERAGE_LOST, "The job has muted this cause.")
-
-
-class Sensitivity(NamedTuple):
-    """Ratios are of a step's time to its usual time. Hangs and hardware faults ignore all this."""
-
-    ratio: float
-    ratio_of_a_device: float  # Where a GPU or a link is named.
-    seconds: float
-    ratio_without_cause: float
-    ratio_beyond_any_processor: float
-
-
-SENSITIVITIES = {
-    "low": Sensitivity(1.25, 1.25, 10, 2.0, 3.0),
-    "normal": Sensitivity(1.10, 1.07, 0, 1.25, 2.2),
-    "high": Sensitivity(1.10, 1.07, 0, 1.15, 1.3),
-}
 
 
 class Muting(msgspec.Struct):

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Depth
 from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.slowdown import unexplained
-from gpusleuth_controller.diagnosis.slowdown.detect import SPIKE_SECONDS, Detector
+from gpusleuth_controller.diagnosis.slowdown.detect import Detector
 from gpusleuth_controller.diagnosis.slowdown.explain import (
     Verdict,
     judge_slowdown,
@@ -15,15 +16,13 @@ from gpusleuth_controller.diagnosis.slowdown.explain import (
 )
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Shape, Slowdown, last_seconds
 from gpusleuth_controller.diagnosis.slowdown.transients import is_refilling_its_cache
-from gpusleuth_controller.diagnosis.tuning import Sensitivity
+from gpusleuth_controller.diagnosis.thresholds import Sensitivity
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import steps
 
-EVIDENCE_SECONDS = {**dict.fromkeys(Shape, 3.0), Shape.SPIKES: SPIKE_SECONDS}
-_SHORTEST_SECONDS = {Shape.STEP: 1.4, Shape.SPIKES: 1.4, Shape.DRIFT: 3.4, Shape.FROM_BIRTH: 4.0}
-_PASSING_SECONDS = 1.15
-_PLAIN_PART = 0.65  # Of the lost time.
-_SHORTEST_PHASE = 2.4  # For a cause that says where the time went but not why: loaders hiccup.
+
+def evidence_seconds(shape: Shape) -> float:
+    return thresholds.SPIKE_SECONDS if shape is Shape.SPIKES else thresholds.EVIDENCE_SECONDS
 
 
 def _is_stark(slowdown: Slowdown, bar: Sensitivity) -> bool:
@@ -31,7 +30,9 @@ def _is_stark(slowdown: Slowdown, bar: Sensitivity) -> bool:
     ratios = [sample.pace / slowdown.usual for sample in slowdown.samples]
     if slowdown.shape is not Shape.STEP or len(ratios) < 3 or min(ratios) < bar.ratio**1.5:
         return False
-    return slowdown.seconds * (fmean(ratios) - 1) / (max(ratios) - 1) > _PASSING_SECONDS
+    return (
+        slowdown.seconds * (fmean(ratios) - 1) / (max(ratios) - 1) > thresholds.STARK_BURST_SECONDS
+    )
 
 
 def _has_lasted(slowdown: Slowdown, detector: Detector, bar: Sensitivity) -> bool:
@@ -46,7 +47,9 @@ def _has_lasted(slowdown: Slowdown, detector: Detector, bar: Sensitivity) -> boo
 
 def _is_plain(verdict: Verdict) -> bool:
     charge = verdict.charge
-    return bool(charge and charge.depth > Depth.PHASE and charge.explained >= _PLAIN_PART)
+    return bool(
+        charge and charge.depth > Depth.PHASE and charge.explained >= thresholds.PLAIN_SHARE
+    )
 
 
 def verdict_to_open(
@@ -67,9 +70,12 @@ def _verdict_above_the_bar(
     shape = slowdown.shape
     # The first sample may have begun healthy.
     is_mixed = shape is Shape.STEP and len(slowdown.samples) > 2
-    latest = replace(slowdown, samples=slowdown.samples[is_mixed:]).latest(EVIDENCE_SECONDS[shape])
-    is_brief = slowdown.lasting_seconds < _SHORTEST_SECONDS[shape]
-    is_one_long_step = len(slowdown.samples) == 1 and slowdown.pace > _SHORTEST_SECONDS[shape]
+    latest = replace(slowdown, samples=slowdown.samples[is_mixed:]).latest(evidence_seconds(shape))
+    shortest = (
+        thresholds.UNPROVEN_SECONDS if shape is Shape.FROM_BIRTH else thresholds.BURST_SECONDS
+    )
+    is_brief = slowdown.lasting_seconds < shortest
+    is_one_long_step = len(slowdown.samples) == 1 and slowdown.usual >= thresholds.LONG_STEP_SECONDS
     is_stark = _is_stark(slowdown, bar)
     smallest = bar.ratio_of_a_device if detector.is_on_gpus else bar.ratio
     if (is_brief and not (is_one_long_step or is_stark)) or latest.ratio < smallest:
@@ -86,7 +92,7 @@ def _verdict_above_the_bar(
         return verdict if charge and charge.is_by_outsider else None
     if not (charge and charge.is_measured):
         return verdict if unexplained.is_worth_a_finding(verdict, slowdown, detector, bar) else None
-    if charge.depth is Depth.PHASE and slowdown.lasting_seconds < _SHORTEST_PHASE:
+    if charge.depth is Depth.PHASE and slowdown.lasting_seconds < thresholds.PHASE_SECONDS:
         return None
     is_fading = latest.ratio < slowdown.ratio**0.5
     if is_fading and not charge.is_local and detector.unheard_at > latest.start:
@@ -100,7 +106,7 @@ def _verdict_above_the_bar(
     ):
         return None  # Only a pipeline's first stage has a loader.
     # These can be there for other reasons, so the cause must have been there all along too.
-    samples = last_seconds(slowdown.samples, 2 * EVIDENCE_SECONDS[shape])
+    samples = last_seconds(slowdown.samples, 2 * evidence_seconds(shape))
     earlier = replace(slowdown, samples=samples[: max(len(samples) // 3, 2)])
     is_lasting = judge_slowdown(earlier, kind, ranks).cause is verdict.cause
     is_costly = verdict.stands_out or shape is Shape.DRIFT or slowdown.is_held_alike

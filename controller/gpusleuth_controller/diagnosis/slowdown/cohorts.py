@@ -4,27 +4,31 @@ Ranks that communicate are one cohort. A rank that does not, such as one replica
 cohort of its own.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of, heard
-from gpusleuth_controller.diagnosis.incidents import MILD, Incident
+from gpusleuth_controller.diagnosis.incidents import Incident
 from gpusleuth_controller.diagnosis.slowdown import unexplained
-from gpusleuth_controller.diagnosis.slowdown.alert_criteria import (
-    EVIDENCE_SECONDS,
-    verdict_to_open,
-)
+from gpusleuth_controller.diagnosis.slowdown.alert_criteria import evidence_seconds, verdict_to_open
 from gpusleuth_controller.diagnosis.slowdown.cpu_starvation import held_share
 from gpusleuth_controller.diagnosis.slowdown.detect import Detector
 from gpusleuth_controller.diagnosis.slowdown.devices import wait_gap
 from gpusleuth_controller.diagnosis.slowdown.explain import Verdict, judge_slowdown
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
-from gpusleuth_controller.diagnosis.slowdown.slowdowns import Reference, Shape, Slowdown
+from gpusleuth_controller.diagnosis.slowdown.slowdowns import (
+    Reference,
+    Shape,
+    Slowdown,
+    last_seconds,
+)
 from gpusleuth_controller.diagnosis.slowdown.wording import status_of
-from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Sensitivity
+from gpusleuth_controller.diagnosis.thresholds import SENSITIVITIES, Sensitivity
 from gpusleuth_core.batches import JobId, Step
 from gpusleuth_core.findings import (
     RECOVERY,
@@ -37,9 +41,6 @@ from gpusleuth_core.findings import (
     resource_name,
 )
 
-_HISTORY_SECONDS = 20.0
-_SPELLS_SECONDS = 180.0
-_EVALUATION_SECONDS = 120.0  # For which a slowdown of training is taken to go on unseen.
 _OTHER_WORK = Ending(Outcome.COVERAGE_LOST, "The job has gone on to other work.")
 
 
@@ -52,6 +53,12 @@ class Cohort(msgspec.Struct):
     ignores_before: float = 0.0  # The step that spans a hang is no sample of the job's pace.
     mild_spells: list[tuple[float, Cause]] = []  # When the latest mild incidents opened.
     has_ended: bool = False  # A rank has, and there has been no step since.
+    pending_ratio: float = 0.0  # Of a slowdown that will be a finding if it lasts.
+
+    @property
+    def ratio(self) -> float:
+        """How slow it is, or 0 if it is healthy."""
+        return self.incident.ratio if self.incident else self.pending_ratio
 
     @property
     def is_ready(self) -> bool:
@@ -74,7 +81,7 @@ class Cohort(msgspec.Struct):
         """Returns the finding if this sample opened, changed or resolved it."""
         if sample.start < self.ignores_before - 1:
             return None
-        detector = self.detectors.setdefault(kind, Detector())
+        detector = self.detectors.get(kind) or self.detectors.setdefault(kind, Detector())
         if detector.is_young:
             gap = max(sample.wait_gap, wait_gap(sample, ranks))
             sample = replace(sample, held=held_share(sample, kind, ranks), wait_gap=gap)
@@ -84,15 +91,16 @@ class Cohort(msgspec.Struct):
             detector.unheard_at = sample.end
         if self.incident is None:
             return self._look_for_incident(kind, ranks, now, bar)
+        del detector.recent[: -thresholds.LEARNED_SAMPLES]
         if kind == self.incident.kind:
             return self._follow(self.incident, ranks, now, bar)
-        patience = _EVALUATION_SECONDS if kind == Step.INFERENCE else 0
-        if sample.start - self.incident.slow_until > max(patience, _HISTORY_SECONDS / 4):
+        patience = thresholds.EVALUATION_SECONDS if kind == Step.INFERENCE else 0
+        if sample.start - self.incident.slow_until > max(patience, thresholds.OTHER_WORK_SECONDS):
             return self.close(now, _OTHER_WORK)
         return None
 
     def close(self, now: float, ending: Ending = RECOVERY) -> Finding | None:
-        incident, self.incident = self.incident, None
+        incident, self.incident, self.pending_ratio = self.incident, None, 0.0
         if incident is None:
             return None
         for detector in self.detectors.values():
@@ -113,14 +121,15 @@ class Cohort(msgspec.Struct):
         references = [r for d in detectors if d.is_ready for r in (d.usual, d.best)]
         references += [self.incident.reference] if self.incident else []
         references += [each.earlier for each in references if each.earlier]
-        history = max(_HISTORY_SECONDS, 15 * max(steps, default=0))
+        history = max(thresholds.HISTORY_SECONDS, thresholds.HISTORY_STEPS * max(steps, default=0))
         return [
             (now - history, now),
             *(s for r in references for s in r.spans or [(r.start, r.end)]),
         ]
 
     def _status(self, verdict: Verdict, ranks: Sequence[Trail]) -> Status:
-        is_uneven = verdict.case.slowdown.shape is Shape.SPIKES
+        slowdown = verdict.case.slowdown
+        is_uneven = slowdown.shape is Shape.SPIKES and not slowdown.is_unbroken
         is_server = self.detectors.keys() == {Step.INFERENCE}
         symptom = Symptom.TAIL_LATENCY if is_uneven or is_server else Symptom.SLOWDOWN
         return status_of(verdict, symptom, len(ranks))
@@ -129,9 +138,15 @@ class Cohort(msgspec.Struct):
         self, kind: int, ranks: Sequence[Trail], now: float, bar: Sensitivity
     ) -> Finding | None:
         detector = self.detectors[kind]
-        is_young = not any(d.is_ready for d in self.detectors.values() if d is not detector)
-        for slowdown in detector.slowdowns(is_young):
-            if verdict := verdict_to_open(slowdown, detector, kind, ranks, bar):
+        is_new_job = detector.is_young and not any(
+            each.is_ready for each in self.detectors.values() if each is not detector
+        )
+        self.pending_ratio = 0.0
+        for slowdown in detector.slowdowns(is_new_job):
+            verdict = verdict_to_open(slowdown, detector, kind, ranks, bar)
+            if verdict and unexplained.must_last_longer(verdict, slowdown, detector):
+                self.pending_ratio = slowdown.ratio
+            elif verdict:
                 name = resource_name(self.job.name, self.job.uid, self.key, round(slowdown.start))
                 finding = Finding(name, self.job, self._status(verdict, ranks))
                 self.incident = Incident.open(finding, slowdown, kind, gpus_of(ranks), now)
@@ -141,13 +156,14 @@ class Cohort(msgspec.Struct):
                 else:
                     detector.set_aside(slowdown)
                 return self.incident.finding
-        detector.learn()
         return None
 
     def _is_relapse(self, verdict: Verdict, now: float) -> bool:
-        if verdict.case.slowdown.ratio >= MILD:
+        if verdict.case.slowdown.ratio >= thresholds.MILD_RATIO:
             return False
-        spells = [spell for spell in self.mild_spells if now - spell[0] < _SPELLS_SECONDS]
+        spells = [
+            spell for spell in self.mild_spells if now - spell[0] < thresholds.FLAPPING_SECONDS
+        ]
         self.mild_spells = [*spells, (now, verdict.cause)]
         return sum(cause is verdict.cause for _, cause in spells) >= 2
 
@@ -155,11 +171,11 @@ class Cohort(msgspec.Struct):
         self, incident: Incident, ranks: Sequence[Trail], now: float, bar: Sensitivity
     ) -> Finding | None:
         detector = self.detectors[incident.kind]
-        if incident.shape is Shape.SPIKES and detector.is_steadily_slow():
+        if incident.shape is Shape.SPIKES and _is_steadily_slow(detector):
             incident.shape = Shape.STEP
         shape = incident.shape
         slowdown = Slowdown(shape, detector.recent, incident.reference)
-        slowdown = slowdown.latest(EVIDENCE_SECONDS[shape])
+        slowdown = slowdown.latest(evidence_seconds(shape))
         if shape is not Shape.SPIKES and slowdown.latest(1).ratio < slowdown.ratio**0.5:
             slowdown = slowdown.latest(1)  # Evidence from before it let up says nothing of now.
         is_superseded = False
@@ -180,21 +196,23 @@ class Cohort(msgspec.Struct):
         if not is_superseded and (unseen := _goes_on_without_peers(incident, detector)):
             return incident.goes_on(unseen, incident.finding.status, gpus_of(ranks), now)
         # Between two spikes a job looks healthy, so time in which nobody looked shows nothing.
-        since = detector.seen_since(incident.slow_until) if shape is Shape.SPIKES else 0.0
+        since = _seen_since(detector.recent, incident.slow_until) if shape is Shape.SPIKES else 0.0
         if not incident.has_recovered(slowdown.end, is_superseded=is_superseded, seen_since=since):
             return None
-        return None if self._goes_on_in_spikes(incident, ranks) else self.close(now)
+        return self.close(now)
 
-    def _goes_on_in_spikes(self, incident: Incident, ranks: Sequence[Trail]) -> bool:
-        """The first two of a series can pass for a faint slowdown."""
-        detector, known = self.detectors[incident.kind], incident.finding.status
-        if incident.shape is not Shape.DRIFT or not (spikes := detector.repeated_spikes()):
-            return False
-        verdict = judge_slowdown(spikes, incident.kind, ranks, known.culprit)
-        if not verdict.charge or (verdict.cause, verdict.culprit) != (known.cause, known.culprit):
-            return False
-        incident.turns_to_spikes(spikes)
-        return True
+
+def _is_steadily_slow(detector: Detector) -> bool:
+    latest = last_seconds(detector.recent, thresholds.EVIDENCE_SECONDS)
+    return len(latest) > 2 and all(map(detector.is_spike, latest))
+
+
+def _seen_since(samples: Sequence[Sample], last_spike: float) -> float:
+    """When the samples last came back after a gap, unless those between gaps are enough."""
+    if sum(s.end - s.start for s in samples if s.start >= last_spike) >= thresholds.SPIKE_SECONDS:
+        return 0.0
+    pairs, gap = itertools.pairwise(reversed(samples)), 2 * thresholds.SAMPLING_GAP_SECONDS
+    return next((one.start for one, earlier in pairs if one.start - earlier.end > gap), 0.0)
 
 
 def _with_ranks_unheard(
@@ -238,7 +256,9 @@ def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
 def _still_slow_without_cause(incident: Incident, verdict: Verdict, bar: Sensitivity) -> bool:
     ratio = verdict.case.slowdown.ratio
     is_cause_unseen = not verdict.case.has_baseline and incident.shape is not Shape.FROM_BIRTH
-    if is_cause_unseen and ratio > incident.ratio**0.75:  # As after a restart of the controller.
+    if (
+        is_cause_unseen and ratio > incident.ratio**thresholds.UNCHANGED_EXPONENT
+    ):  # As after a restart of the controller.
         return True
     if incident.finding.status.cause is Cause.UNKNOWN and unexplained.is_waiting(verdict.case):
         return True
@@ -246,6 +266,9 @@ def _still_slow_without_cause(incident: Incident, verdict: Verdict, bar: Sensiti
         return False
     if ratio < min(incident.ratio**0.5, bar.ratio_without_cause):
         return False
-    if incident.finding.status.cause is Cause.UNKNOWN and ratio > incident.ratio**0.75:
+    if (
+        incident.finding.status.cause is Cause.UNKNOWN
+        and ratio > incident.ratio**thresholds.UNCHANGED_EXPONENT
+    ):
         return True
     return not unexplained.may_be_the_processor(verdict.case, bar)

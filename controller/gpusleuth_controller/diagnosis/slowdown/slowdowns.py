@@ -10,20 +10,17 @@ from statistics import fmean, median, median_high, median_low
 
 import msgspec
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
 
-SMALLEST_RATIO = 1.10
-SMALLEST_ON_GPUS = 1.07  # Their steps are steadier, and overlap hides much of a slow device.
 SIGMA_PER_DEVIATION = 1.4826
-_ORDINARY = 1.5  # Times the usual pace.
 _SEAM = 0.2  # Seconds between samples that still follow each other.
-_LONGEST_GAP = 1.5  # Between the stretches in which a very fast job is measured.
 
 
 class Shape(StrEnum):
     STEP = "step"  # It began just now, and has not let up.
     SPIKES = "spikes"  # Short and repeated.
-    DRIFT = "drift"  # It crept in too slowly for the latest model to show it.
+    DRIFT = "drift"  # It crept in so slowly that the baseline followed it.
     FROM_BIRTH = "from birth"  # There is no healthy past, but the job could plainly go faster.
 
 
@@ -33,24 +30,53 @@ class Reference(msgspec.Struct, frozen=True):
     pace: float
     start: float = 0.0
     end: float = 0.0
-    spread: float = 0.0  # The standard deviation of log pace.
+    # Mean log pace of the second quartile, from which the mixture counts. A median would jump about
+    # in a job that pauses in every other sample.
+    level: float = 0.0
+    mean: float = 0.0  # Of all steps, with the pauses.
     # Between start and end, without incidents, checkpoints and other kinds of step.
     spans: tuple[tuple[float, float], ...] = ()
     earlier: "Reference | None" = None  # For the ranks whose agent was away during this one.
 
     @classmethod
-    def of(cls, samples: Sequence[Sample]) -> "Reference":
-        """From medians, so that a checkpoint among the samples changes nothing."""
-        pace = median([sample.pace for sample in samples])
-        deviation = median([abs(math.log(sample.pace / pace)) for sample in samples])
-        spread = SIGMA_PER_DEVIATION * deviation
+    def of(cls, healthy: Sequence[Sample], is_on_gpus: bool) -> "Reference":
+        """Of the latest samples. From medians, so that a checkpoint among them changes nothing."""
+        # A processor's speed wanders, and a GPU's does not.
+        samples = (_at_full_speed(healthy) if is_on_gpus else healthy)[
+            -thresholds.BASELINE_SAMPLES :
+        ]
+        paces = sorted([sample.pace for sample in samples])
+        pace, count = median(paces), len(paces)
+        middle = paces[count // 4 : count // 2 + 1]
+        level = sum(map(math.log, middle)) / len(middle)
+        three_sigma = (pace / middle[0]) ** (3 * SIGMA_PER_DEVIATION)
+        ordinary = pace * max(thresholds.PAUSE_RATIO, three_sigma)
         spans: list[tuple[float, float]] = []
-        ordinary = pace * max(_ORDINARY, math.exp(3 * spread))
         for sample in samples:
             if sample.pace < ordinary:
                 joins = spans and sample.start - spans[-1][1] < _SEAM
                 spans.append((spans.pop()[0] if joins else sample.start, sample.end))
-        return cls(pace, samples[0].start, samples[-1].end, spread, tuple(spans))
+        mean = mean_pace(healthy[-thresholds.BASELINE_SAMPLES :])
+        return cls(pace, samples[0].start, samples[-1].end, level, mean, tuple(spans))
+
+
+def jitter(paces: Sequence[float]) -> float:
+    """The standard deviation of log pace, without outliers and changes of level."""
+    changes = [b / a if b > a else a / b for a, b in itertools.pairwise(paces)]
+    return SIGMA_PER_DEVIATION * math.log(median(changes)) / math.sqrt(2) if changes else 0.0
+
+
+def _at_full_speed(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Without the slower spells, unless they have become the rule."""
+    paces = [sample.pace for sample in samples]
+    ordered, count = sorted(paces), len(paces)
+    # A few steps are faster than any GPU's, while the hosts run ahead to fill their queues.
+    full = ordered[min(max(count // 4, thresholds.FIRST_FIT_SAMPLES), count // 2)]
+    most = full * math.exp(thresholds.NARROWEST_PACE)
+    if ordered[-1] <= most:
+        return samples
+    most = max(most, full * math.exp(3 * jitter(paces)))
+    return [sample for sample in samples if sample.pace <= most]
 
 
 def last_seconds(samples: Sequence[Sample], seconds: float) -> list[Sample]:
@@ -65,10 +91,6 @@ def last_seconds(samples: Sequence[Sample], seconds: float) -> list[Sample]:
 
 def _steps_in(sample: Sample) -> float:
     return max(sample.end - sample.start, sample.period) / sample.period
-
-
-def seconds_lost(sample: Sample, usual: float) -> float:
-    return (sample.pace - usual) * _steps_in(sample)
 
 
 def mean_pace(samples: Sequence[Sample]) -> float:
@@ -107,7 +129,11 @@ class Slowdown:
         return (
             sum(lengths)
             - max(lengths)
-            + sum(min(p, _LONGEST_GAP) for p in pauses if p < 3 * _LONGEST_GAP)
+            + sum(
+                min(p, thresholds.SAMPLING_GAP_SECONDS)
+                for p in pauses
+                if p < 3 * thresholds.SAMPLING_GAP_SECONDS
+            )
         )
 
     @cached_property
@@ -125,10 +151,10 @@ class Slowdown:
 
     @cached_property
     def spans(self) -> list[tuple[float, float]]:
-        """Without one sample that stands far out: a checkpoint there explains none of the rest."""
-        worst = max(self.samples, key=lambda sample: sample.pace)
-        is_odd = worst.pace - self.pace > max(self.lost_per_step, 0.2 * self.pace)
-        gaps = [worst] if is_odd and self.shape is not Shape.SPIKES and self.samples[2:] else []
+        """Without the samples that stand far out: a pause there explains none of the rest."""
+        most = self.pace + max(self.lost_per_step, 0.2 * self.pace)
+        is_steady = self.shape is not Shape.SPIKES and self.samples[2:]
+        gaps = [sample for sample in self.samples if sample.pace > most] if is_steady else []
         gaps += [self.left_out] if self.left_out and self.left_out not in gaps else []
         edges = sorted(edge for gap in gaps for edge in (gap.start, gap.end))
         return list(zip([self.start, *edges[1::2]], [*edges[::2], self.end], strict=True))
@@ -153,7 +179,9 @@ class Slowdown:
 
     @property
     def is_unbroken(self) -> bool:
-        return min(sample.pace for sample in self.samples) > self.usual * math.sqrt(SMALLEST_RATIO)
+        return min(sample.pace for sample in self.samples) > self.usual * math.sqrt(
+            thresholds.SMALLEST_RATIO
+        )
 
     @property
     def lost_per_step(self) -> float:

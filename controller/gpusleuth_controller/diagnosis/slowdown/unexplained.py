@@ -1,25 +1,20 @@
-"""Decides whether a slowdown with no known cause is worth a finding.
+"""Decides whether a slowdown with no measured cause is worth a finding.
 
-On a shared machine a healthy job's pace moves by a quarter or more, because the processor itself
-gets slower: a busy sibling thread, a shared cache, the hypervisor. So without a cause the bar is
-high, and it comes down only where the processor's speed cannot be the reason.
+A shared machine slows any job for some seconds, in more ways than can be listed. So a slowdown
+with no cause and no culprit must last. The bar for its size is high too, because the processor
+itself gets slower for minutes: a busy sibling thread, a shared cache, the hypervisor.
 """
 
 import math
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case
 from gpusleuth_controller.diagnosis.slowdown.detect import Detector
 from gpusleuth_controller.diagnosis.slowdown.explain import Verdict
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Shape, Slowdown
-from gpusleuth_controller.diagnosis.slowdown.transients import is_burst_of_steal, most_stolen
-from gpusleuth_controller.diagnosis.tuning import Sensitivity
+from gpusleuth_controller.diagnosis.thresholds import Sensitivity
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import scheduler, steps
-
-_SHORTEST_SECONDS, _SHORTEST_DRIFT = 4.0, 5.5
-_FEWEST_SAMPLES = 4
-_SPREADS = 4
-_SHORTEST_SLEEP = 0.1  # Of a step.
 
 
 def is_worth_a_finding(
@@ -27,25 +22,37 @@ def is_worth_a_finding(
 ) -> bool:
     """The verdict is on the last seconds of the slowdown."""
     case = verdict.case
-    is_long = slowdown.seconds >= _SHORTEST_SECONDS and len(slowdown.samples) >= _FEWEST_SAMPLES
-    if not is_long or is_the_jobs_doing(case) or is_burst_of_steal(case):
+    is_long = slowdown.seconds >= thresholds.UNPROVEN_SECONDS
+    is_long = is_long and len(slowdown.samples) >= thresholds.UNPROVEN_SAMPLES
+    if not is_long or slowdown.shape not in (Shape.STEP, Shape.DRIFT):
         return False
-    if case.may_be_its_batches:
+    if is_the_jobs_doing(case) or case.may_be_its_batches:
         return False
-    is_idle = is_waiting(case) and (not bar.seconds or slowdown.ratio >= bar.ratio_without_cause)
-    if slowdown.shape is Shape.DRIFT:  # The modes have drifted along with it.
-        is_lasting = slowdown.seconds > _SHORTEST_DRIFT and slowdown.is_unbroken
-        return is_lasting and is_idle
+    if slowdown.seconds < thresholds.STAY_GROWTH * detector.longest_stay(slowdown):
+        return False
     is_large = slowdown.ratio >= bar.ratio_without_cause
-    is_large = is_large and (
-        verdict.cause is Cause.WORKLOAD_IMBALANCE or not may_be_the_processor(case, bar)
+    if is_waiting(case):
+        return is_large or not bar.seconds
+    is_the_processor = verdict.cause is not Cause.WORKLOAD_IMBALANCE and may_be_the_processor(
+        case, bar
     )
-    # The modes come last, because asking for them may start a fit.
-    if slowdown.shape is not Shape.STEP or not (is_idle or is_large):
+    return slowdown.shape is Shape.STEP and is_large and not is_the_processor
+
+
+def must_last_longer(verdict: Verdict, slowdown: Slowdown, detector: Detector) -> bool:
+    """Not while ranks are unheard: it may have a cause and a culprit that are out of sight."""
+    if detector.unheard_at >= slowdown.end:
         return False
-    spread = slowdown.reference.spread if is_idle else detector.fitted_modes()[0].spread
-    is_beyond_noise = slowdown.ratio >= math.exp((_SPREADS - is_idle) * spread)
-    return is_beyond_noise and not detector.is_known_mode(slowdown)
+    if verdict.charge or slowdown.seconds >= thresholds.UNEXPLAINED_SECONDS:
+        return False
+    # A rank that the hypervisor has robbed stands out, but is no culprit.
+    is_robbed = _stolen(verdict.case) >= verdict.case.slowdown.lost_per_step / 2
+    return is_robbed or not verdict.culprit.node
+
+
+def _stolen(case: Case) -> float:
+    """Seconds per step, if the job's CPUs on this node were withheld one after the other."""
+    return max(case.rise(scheduler.CPU_STEAL), 0) * case.slowdown.pace
 
 
 def is_waiting(case: Case) -> bool:
@@ -65,7 +72,8 @@ def _is_asleep(case: Case) -> bool:
     asleep -= max(case.rise(steps.DATA), 0)
     slowdown = case.slowdown
     return slowdown.is_unbroken and asleep >= max(
-        0.6 * slowdown.lost_per_step, _SHORTEST_SLEEP * slowdown.usual
+        thresholds.ASLEEP_SHARE * slowdown.lost_per_step,
+        (thresholds.SMALLEST_RATIO - 1) * slowdown.usual,
     )
 
 
@@ -75,7 +83,9 @@ def is_the_jobs_doing(case: Case) -> bool:
     # A server that polls never sleeps, so a lighter load looks like longer handling.
     if case.rise(steps.HANDLING) - case.per_step_waiting_for_device() > lost / 2:
         return True
-    return case.work_growth / case.work_excess() >= math.pow(case.slowdown.ratio, 0.6)
+    return case.work_growth / case.work_excess() >= math.pow(
+        case.slowdown.ratio, thresholds.WORK_EXPONENT
+    )
 
 
 def may_be_the_processor(case: Case, bar: Sensitivity) -> bool:
@@ -86,4 +96,4 @@ def may_be_the_processor(case: Case, bar: Sensitivity) -> bool:
         return not case.has_baseline
     # Loader workers that share the rank's CPU are slower on it too.
     computing += max(case.per_step(scheduler.CPU_TAKEN, scheduler.OWN_HELPERS), 0)
-    return computing + most_stolen(case) >= case.slowdown.lost_per_step / 2
+    return computing + _stolen(case) >= case.slowdown.lost_per_step / 2

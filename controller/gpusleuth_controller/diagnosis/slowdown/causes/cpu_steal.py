@@ -7,9 +7,9 @@ Acquits: time that was lost waiting for the device. Steal is known per CPU and n
 also yields to any cause that is measured on the rank, and has the high bar of a slower processor.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.slowdown.transients import PASSING_SECONDS
 from gpusleuth_core.findings import Cause
 
 _SMALLEST_RATIO = 1.3  # No sensitivity reports a processor that is slower by less.
@@ -17,9 +17,15 @@ _SMALLEST_RATIO = 1.3  # No sensitivity reports a processor that is slower by le
 
 def examine(case: Case) -> Charge | None:
     slowdown, steal = case.slowdown, case.worst_steal
-    if steal is None or slowdown.age < PASSING_SECONDS or slowdown.ratio < _SMALLEST_RATIO:
+    if (
+        steal is None
+        or slowdown.age < thresholds.PASSING_SECONDS
+        or slowdown.ratio < _SMALLEST_RATIO
+    ):
         return None
-    lately = TimeRange(case.trail, slowdown.end - PASSING_SECONDS, slowdown.end, case.kind)
+    lately = TimeRange(
+        case.trail, slowdown.end - thresholds.PASSING_SECONDS, slowdown.end, case.kind
+    )
     lasting = (lately.mean(steal.signal, steal.subject) or 0) - (steal.baseline or 0)
     explained = min(steal.rise, lasting) / slowdown.lost_share
     if explained < 0.5 or case.per_step_waiting_for_device() > slowdown.lost_per_step / 2:
