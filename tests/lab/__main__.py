@@ -41,7 +41,7 @@ def _record(folder, set_name, seed, first, runs):
 def _score(folders, is_quick=False):
     from lab.gpu.report import report as gpu_report
     from lab.replaying import replay
-    from lab.report import report
+    from lab.report import ablation, report
 
     truths = sorted(path for folder in folders for path in folder.glob("*.truth.json"))
     if not truths:
@@ -52,6 +52,8 @@ def _score(folders, is_quick=False):
     if on_gpus := [run for run in runs if run.truth.setting]:
         text, has_passed = gpu_report(on_gpus)
         print(text)
+    if not is_quick:
+        print(f"\n{ablation(runs)}")
     for run in runs:
         for last in {each.name: each for each in run.waste}.values():
             print(f"\nNot scored, in {run.name}: {last.status.summary}")

@@ -1,24 +1,41 @@
-"""Three textbook detectors, for comparison. They raise alarms, and name no cause or rank.
+"""What gpusleuth is compared with: itself without its mixture, and three textbook detectors.
 
-All see the same windows: the log of the mean step time, and each phase's share of it. Each learns
-from the first seconds, and again every ten from all the windows that it did not flag. An alarm
-takes three slow, odd windows running, which is about as long as gpusleuth waits.
+The detectors raise alarms, and name no cause or rank. All see the same windows: the log of the mean
+step time, and each phase's share of it. Each learns from the first seconds, and again every ten
+from all the windows that it did not flag. An alarm takes three slow, odd windows running, which is
+about as long as gpusleuth waits.
 """
 
 import math
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 from sklearn.ensemble import IsolationForest
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
+from gpusleuth_controller.diagnosis import thresholds
+from gpusleuth_controller.diagnosis.slowdown import detect
+from gpusleuth_controller.diagnosis.slowdown.model import Mode, Model
 from gpusleuth_core.batches import SECOND_NS, Step
 
 _WARM_UP, _BLOCK = 4, 20  # Windows.
 _TO_ALARM, _TO_CLEAR = 3, 6
 # The shares of known windows that would themselves be flagged: each one's best on the tuning set.
 _FOREST_SHARE, _MIXTURE_SHARE = 0.05, 0.01
+
+
+def _unfitted(samples, is_on_gpus):
+    """With this model a sample is slow if it is far enough above the baseline, in any job."""
+    return Model([Mode(1, 0, thresholds.NARROWEST_PACE, samples[0].make_up, 1, 0)])
+
+
+# Each gives a context in which diagnosis lacks that much, and is otherwise the same.
+ABLATIONS = {
+    "One Gaussian": lambda: patch.object(thresholds, "MOST_MODES", 1),
+    "A fixed threshold": lambda: patch.object(detect, "fit", _unfitted),
+}
 
 
 def _windows(arrivals):

@@ -25,6 +25,10 @@ def replay(truth_path):
     name = truth_path.name.removesuffix(".truth.json")
     truth = msgspec.json.decode(truth_path.read_bytes(), type=Truth)
     arrivals = list(read_recording(truth_path.with_name(f"{name}.rec")))
+    return diagnose(name, truth, arrivals)
+
+
+def diagnose(name, truth, arrivals):
     reports, changed = [], []
     with LocalSession(on_change=lambda finding, earlier: changed.append(finding)) as session:
         for arrival in arrivals:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from threadpoolctl import threadpool_limits
 
 from lab import peers
+from lab.replaying import diagnose
 from lab.scoring import healthy_seconds, is_healthy_at, wilson, windows
 from lab.truth import LEAST_DELAY
 
@@ -141,6 +142,28 @@ def _comparison(runs):
             rows.append(_detection_row(name, runs, lambda r, p=peer: peers.alarms(p, r.arrivals)))
     columns = ["Detector", "Slowdowns found", "Median time", "Hangs and exits", "False alarms"]
     return table("Detection on the same recordings", columns, rows)
+
+
+def _ablation_row(name, runs):
+    slowdowns = [trial for trial in _trials(runs) if trial.episode.shape != "hang"]
+    return (
+        name,
+        share(trial.is_right for trial in slowdowns),
+        median(trial.to_cause for trial in slowdowns),
+        sum(len(run.score.false_findings) for run in runs),
+        sum(len(run.score.strays) for run in runs) + sum(trial.repeats for trial in slowdowns),
+    )
+
+
+def ablation(runs):
+    """The same recordings through the whole diagnosis, with less and less of its model."""
+    rows = [_ablation_row("The mixture", runs)]
+    for name, without in peers.ABLATIONS.items():
+        with without():
+            again = [diagnose(run.name, run.truth, run.arrivals) for run in runs]
+        rows.append(_ablation_row(name, again))
+    columns = ["Model", "Right cause", "Median time to cause", "False findings", "Extra findings"]
+    return table("Slowdowns without the mixture", columns, rows)
 
 
 def words(status):

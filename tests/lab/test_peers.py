@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core.batches import Arrival, FeatureBatch, Rank, Step
-from lab.peers import PEERS, alarms
+from lab.peers import ABLATIONS, PEERS, alarms
+from support.simulated_job import JOB, SimulatedJob
 
 
 def arrivals(slow_from, slow_until):
@@ -22,3 +24,13 @@ def arrivals(slow_from, slow_until):
 def test_a_plain_slowdown_raises_one_alarm_and_a_blip_raises_none(detector):
     assert alarms(detector, arrivals(25, 32)) == [26]
     assert alarms(detector, arrivals(25, 25.5)) == []
+
+
+@pytest.mark.parametrize("without", ABLATIONS.values(), ids=ABLATIONS)
+def test_diagnosis_without_its_mixture_still_names_a_plain_fault(without):
+    job, diagnoser = SimulatedJob(), Diagnoser(JOB)
+    with without():
+        assert job.feed(diagnoser, 20) == []
+        job.ranks[1].neighbour = 0.5
+        [finding] = job.feed(diagnoser, 4)
+    assert (finding.status.cause, finding.status.culprit.rank) == ("CPUInterference", 1)
