@@ -6,6 +6,8 @@ or one step if that is longer.
 
 from typing import NamedTuple
 
+from gpusleuth_core.signals import Signal, network, rdma
+
 # What is reported
 
 
@@ -99,3 +101,57 @@ OTHER_WORK_SECONDS = 5.0  # Of another kind of step, after which a slowdown is o
 EVALUATION_SECONDS = 120.0  # But training comes back after an evaluation, as slow as it was.
 HISTORY_SECONDS, HISTORY_STEPS = 20.0, 15  # The furthest back that any cause looks.
 SAMPLING_GAP_SECONDS = 1.5  # Between the stretches in which a very fast job is measured.
+
+# Causes. A rise is from the baseline, and a growth is times the baseline.
+
+NEIGHBOUR_RISE = 0.06  # Of the time. Daemons take less from any rank.
+NEIGHBOUR_PART_OF_DELAY = 0.3  # Below it, the job's own threads cause the queueing.
+NEIGHBOUR_MENTION = 0.15  # Of the lost time: worth a mention, but too little to convict.
+NEIGHBOUR_CROWDING = 0.15  # One this busy also pushes ranks that are not pinned onto each other.
+STEAL_RATIO = 1.3  # No sensitivity reports a processor that is slower by less.
+THROTTLING_RISE = 0.04  # Of the time: about half of the smallest slowdown.
+IO_WAIT_RISE = 0.04  # Likewise.
+GC_RISE = 0.04  # Likewise.
+GC_PEER_SHARE = 0.25  # Of a rank's rise. Peers with as much collect in turns, and none is to blame.
+SOFTIRQ_RISE = 0.06  # Of the time. The job's own traffic varies by less.
+LOADER_GROWTH = 2.0  # A slower processor lengthens the loader's work too, but by less.
+HANDOVER_SECONDS = 0.008  # Taking a batch that is ready costs less.
+HANDOVER_SHARE = 0.05  # Of a step: the same, for large batches.
+LOADER_PEER_SHARE = 0.25  # Of a rank's waits. Every loader is late at the start of an epoch.
+RECLAIM_RISE = 0.004  # Of the time. Reclaim is brief, and the faults that follow cost the rest.
+THRASHING_EVENTS = 50  # Per second. A job that only fills its page cache has fewer.
+WORK_EXCESS = 1.08  # Less could not account for the smallest slowdown.
+TELLING_PHASE = 0.1  # Of a step. Shorter ones are too noisy to tell the processor's speed.
+GPU_NEIGHBOUR_RISE = 0.05  # Of a GPU's time. NVML's figures for a process are no finer.
+CLOCK_DROP = 0.05  # A boost clock moves by a few steps in health.
+HOST_PART = 0.5  # Of the lost time. With more, a late GPU may only have been fed late.
+GPU_OR_LINK_CONFIDENCE = 55  # Percent, where a slow link would look the same.
+SYNCS_RISE = 0.7  # Per step: one more in most steps.
+SYNCS_GROWTH = 1.3  # One more among many changes little.
+PCIE_REPLAYS = 10  # Per second. A healthy link has a few.
+PCIE_TRAFFIC = 1e9  # Bytes per second. Less is a small part of any link.
+RESEND_STRENGTH = 0.1  # Resends show at both ends, so they count for less than a port's errors.
+LINK_ERROR_GROWTH = 4.0  # Errors come in bursts on a healthy link too.
+CONGESTION_GROWTH = 2.0  # The job's own collectives fill queues too.
+TRAFFIC_GROWTH = 1.25  # A slowed job sends less, so this much more is another's.
+# Per second. A healthy fabric stays below each.
+LINK_ERRORS: dict[Signal, float] = {
+    rdma.LINK_DOWNED: 0.01,
+    rdma.LINK_RECOVERIES: 0.01,
+    rdma.SYMBOL_ERRORS: 10,
+    rdma.RECEIVE_ERRORS: 1,
+    rdma.ACK_TIMEOUTS: 1,
+    rdma.SEQUENCE_ERRORS: 1,
+    rdma.RECEIVE_DROPS: 10,
+    rdma.RETRANSMITS: 10,
+    network.ERRORS: 1,
+    network.FILTER_DROPS: 2,
+    network.RETRANSMITS: 4,
+}
+# In each signal's unit. An uncontended link stays below each.
+CONGESTION: dict[Signal, float] = {
+    network.QUEUE_PEAK: 16_000,
+    network.QUEUE_DROPS: 20,
+    rdma.SEND_WAIT: 100_000,
+    rdma.CNP_HANDLED: 100,
+}

@@ -8,14 +8,10 @@ own CPU limit. A busy process on another CPU delays nothing, and so never appear
 gpusleuth count itself: fitting a model is a burst of 0.1 s, which can fall in any slow spell.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import host, scheduler
-
-_SMALLEST_RISE = 0.06
-_SMALLEST_PART_OF_DELAY = 0.3
-_WORTH_A_MENTION = 0.15  # Of the lost time; too little to convict.
-_CROWDING = 0.15  # A neighbour this busy also pushes ranks that are not pinned onto each other.
 
 
 def examine(case: Case) -> Charge | None:
@@ -26,11 +22,15 @@ def examine(case: Case) -> Charge | None:
     by_others = neighbours.rise - (max(own.rise, 0) if own else 0)
     extra = by_others - max(case.rise(host.THROTTLED), 0)
     excused = neighbours.rise - extra
-    if extra < max(case.while_busy(_SMALLEST_RISE), _SMALLEST_PART_OF_DELAY * delay.rise):
-        if by_others < case.while_busy(_CROWDING):
+    if extra < max(
+        case.while_busy(thresholds.NEIGHBOUR_RISE), thresholds.NEIGHBOUR_PART_OF_DELAY * delay.rise
+    ):
+        if by_others < case.while_busy(thresholds.NEIGHBOUR_CROWDING):
             return None
-        extra = _WORTH_A_MENTION * case.slowdown.lost_share  # It will hurt once the limit is gone.
-    elif extra >= case.while_busy(_CROWDING):
+        extra = (
+            thresholds.NEIGHBOUR_MENTION * case.slowdown.lost_share
+        )  # It will hurt once the limit is gone.
+    elif extra >= case.while_busy(thresholds.NEIGHBOUR_CROWDING):
         # Per step: a rank's threads also wait for each other, and that share shrinks as it slows.
         extra = max(extra, delay.observed - (delay.baseline or 0) / case.slowdown.ratio - excused)
     takers = [change.subject for change in case.changes_by_subject(scheduler.CPU_TAKEN)]

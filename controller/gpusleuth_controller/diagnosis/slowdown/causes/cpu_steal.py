@@ -12,15 +12,13 @@ from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
 from gpusleuth_core.findings import Cause
 
-_SMALLEST_RATIO = 1.3  # No sensitivity reports a processor that is slower by less.
-
 
 def examine(case: Case) -> Charge | None:
     slowdown, steal = case.slowdown, case.worst_steal
     if (
         steal is None
         or slowdown.age < thresholds.PASSING_SECONDS
-        or slowdown.ratio < _SMALLEST_RATIO
+        or slowdown.ratio < thresholds.STEAL_RATIO
     ):
         return None
     lately = TimeRange(

@@ -8,16 +8,15 @@ Acquits: a limit that is not reached, or that holds back only helpers while the 
 
 import math
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import host, scheduler, steps
 
-_SMALLEST_RISE = 0.04
-
 
 def examine(case: Case) -> Charge | None:
     throttled = case.change(host.THROTTLED)
-    if throttled is None or throttled.rise < case.while_busy(_SMALLEST_RISE):
+    if throttled is None or throttled.rise < case.while_busy(thresholds.THROTTLING_RISE):
         return None
     # Per step, because the wait for a CPU that it always had is a smaller share of a longer step.
     queued = case.per_step(scheduler.RUN_DELAY) / (case.during.mean(steps.DURATION) or math.inf)

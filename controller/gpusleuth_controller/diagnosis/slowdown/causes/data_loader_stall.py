@@ -9,16 +9,12 @@ not the loader's. In a job with no healthy past, a peer whose workers fall behin
 of equally slow loaders, one is the last to deliver, and mending it alone would gain nothing.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
 from gpusleuth_core.batches import SECOND_NS
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import loaders, scheduler, steps
-
-# A slower processor lengthens the loader's work too, but by less than this.
-_SMALLEST_GROWTH = 2.0
-_HANDOVER_SECONDS, _HANDOVER_SHARE = 0.008, 0.05  # Taking a batch that is ready costs less.
-_AS_OFTEN = 0.25  # Every loader is late at the start of an epoch.
 
 
 def _is_peer_starved_too(case: Case) -> bool:
@@ -28,9 +24,11 @@ def _is_peer_starved_too(case: Case) -> bool:
     own, peer = (TimeRange(t, 0, case.slowdown.end, case.kind) for t in (case.trail, case.peer))
     if not peer.mean(loaders.WORKERS):
         return False
-    least = max(_HANDOVER_SECONDS, _HANDOVER_SHARE * case.slowdown.pace) * SECOND_NS
+    least = (
+        max(thresholds.HANDOVER_SECONDS, thresholds.HANDOVER_SHARE * case.slowdown.pace) * SECOND_NS
+    )
     waits, peers = (sum(step.data_ns > least for *_, step in life.steps) for life in (own, peer))
-    return peers > _AS_OFTEN * waits
+    return peers > thresholds.LOADER_PEER_SHARE * waits
 
 
 def examine(case: Case) -> Charge | None:
@@ -38,13 +36,13 @@ def examine(case: Case) -> Charge | None:
     if data is None or not data.observed:
         return None
     lost, chain, changes = 0.0, [], []
-    if data.observed * (1 - case.stolen_share) >= _SMALLEST_GROWTH * (data.baseline or 0):
+    if data.observed * (1 - case.stolen_share) >= thresholds.LOADER_GROWTH * (data.baseline or 0):
         lost += data.rise
         share = min(data.observed / case.slowdown.pace, 1)
         chain.append(f"{case.name} waits for its next batch for {share:.0%} of each step")
         changes.append(data)
     workers = case.change(scheduler.CPU_TAKEN, scheduler.OWN_HELPERS)
-    if workers and workers.observed >= _SMALLEST_GROWTH * (workers.baseline or 0):
+    if workers and workers.observed >= thresholds.LOADER_GROWTH * (workers.baseline or 0):
         lost += case.per_step(scheduler.CPU_TAKEN, scheduler.OWN_HELPERS)
         chain.append(f"its loader's workers hold its CPU for {workers.observed:.0%} of the time")
         changes.append(workers)

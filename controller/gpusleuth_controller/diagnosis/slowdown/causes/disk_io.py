@@ -7,12 +7,11 @@ Acquits: a busy disk on which the rank does not wait. A checkpoint is one long s
 lasting slowdown. Of several ranks that wait for storage, none is singled out.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge
 from gpusleuth_controller.diagnosis.slowdown.transients import is_paging_in
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import host, steps
-
-_SMALLEST_RISE = 0.04
 
 
 def blocked_share(case: Case) -> float:
@@ -23,7 +22,7 @@ def blocked_share(case: Case) -> float:
 
 def examine(case: Case) -> Charge | None:
     blocked = blocked_share(case)
-    if blocked < case.while_busy(_SMALLEST_RISE):
+    if blocked < case.while_busy(thresholds.IO_WAIT_RISE):
         return None
     signal = max(host.IO_WAIT, host.HELPER_IO_WAIT, key=case.rise)
     busiest = case.most_risen(host.DISK_BUSY)

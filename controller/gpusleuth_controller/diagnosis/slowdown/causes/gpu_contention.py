@@ -6,18 +6,18 @@ lost.
 Acquits: a process that only holds memory or a context, and the job's own processes.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import gpu
 
-_SMALLEST_RISE = 0.05
-CLUES = {gpu.NEIGHBOUR_UTILIZATION: _SMALLEST_RISE}
+CLUES = {gpu.NEIGHBOUR_UTILIZATION: thresholds.GPU_NEIGHBOUR_RISE}
 
 
 def examine(case: Case) -> Charge | None:
     device = case.gpu
     used = case.change(gpu.NEIGHBOUR_UTILIZATION, device) if device else None
-    if used is None or used.rise < case.while_busy(_SMALLEST_RISE):
+    if used is None or used.rise < case.while_busy(thresholds.GPU_NEIGHBOUR_RISE):
         return None
     named = [e.details for _, e in case.trail.events(gpu.NEIGHBOUR) if "pid" in e.details]
     taker = "a process of another workload"

@@ -8,6 +8,7 @@ more work on that rank, and a lead that batches of uneven size can give by chanc
 reason, such as a lower clock or a neighbour, takes its place.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
 from gpusleuth_controller.diagnosis.slowdown.devices import (
     ACTIVITY,
@@ -19,9 +20,6 @@ from gpusleuth_controller.diagnosis.slowdown.devices import (
 )
 from gpusleuth_controller.diagnosis.slowdown.links import held_groups
 from gpusleuth_core.findings import Cause
-
-_OF_THE_HOST = 0.5  # Of the lost time.
-_OR_A_LINK = 55  # Percent.
 
 
 def _comparison(case: Case, late: Late) -> str:
@@ -50,7 +48,7 @@ def _one_of_them(case: Case) -> Charge:
         "overlap, or test these nodes' GPUs (dcgmi diag -r 3) and links (nccl-tests).",
         depth=Depth.INFERRED,
         is_local=False,
-        most_confidence=_OR_A_LINK,
+        most_confidence=thresholds.GPU_OR_LINK_CONFIDENCE,
     )
 
 
@@ -68,7 +66,7 @@ def examine(case: Case) -> Charge | None:
     if (late := devices.late.get(case.position)) is None:
         return _one_of_them(case) if not case.stands_out and devices.waiting_by is POWER else None
     # These two say only that it was not in a collective: it may have been idle.
-    may_be_the_host = devices.awaits_use(case.position) or case.host_part() > _OF_THE_HOST
+    may_be_the_host = devices.awaits_use(case.position) or case.host_part() > thresholds.HOST_PART
     if late.gauge in (TIMING, DRAIN) and may_be_the_host:
         return None
     return Charge(

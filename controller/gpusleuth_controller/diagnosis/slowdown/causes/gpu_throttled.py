@@ -7,6 +7,7 @@ Acquits: a power cap that was in force before at the same clock, as under any he
 clock that fell because the GPU had nothing to do.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import gpu
@@ -17,7 +18,6 @@ _REASONS = {
     gpu.THROTTLED_BY_POWER: ("its power limit", "Compare its power limit with the other GPUs'"),
     gpu.THROTTLED_BY_SETTING: ("a clock setting", "Reset its clocks (nvidia-smi -rgc, -rac)"),
 }
-_SMALLEST_DROP = 0.05
 CLUES = {gpu.SM_CLOCK: 50}
 
 
@@ -26,7 +26,7 @@ def examine(case: Case) -> Charge | None:
         return None
     usual = clock.baseline or case.during.mean(gpu.SM_CLOCK_MAX, device)
     signal = next((s for s in _REASONS if (case.during.mean(s, device) or 0) > 0.3), None)
-    if not (usual and signal) or (drop := 1 - clock.observed / usual) < _SMALLEST_DROP:
+    if not (usual and signal) or (drop := 1 - clock.observed / usual) < thresholds.CLOCK_DROP:
         return None
     reason, remedy = _REASONS[signal]
     return Charge(

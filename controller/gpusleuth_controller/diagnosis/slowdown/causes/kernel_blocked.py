@@ -7,12 +7,12 @@ Acquits: longer waits with no more of them, which is a slower GPU or a late peer
 that leave the GPU as busy as before. A measured fault of the GPU comes first.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import Signal, cuda, steps
 
-_SMALLEST_RISE, _SMALLEST_RATIO = 0.7, 1.3  # Of synchronisations per step.
 CLUES = {cuda.SYNCS: 1}
 
 
@@ -34,7 +34,7 @@ def examine(case: Case) -> Charge | None:
         return None
     if case.devices and case.devices.was_kept_busy(case.position):
         return None
-    if during < max(before + _SMALLEST_RISE, before * _SMALLEST_RATIO):
+    if during < max(before + thresholds.SYNCS_RISE, before * thresholds.SYNCS_GROWTH):
         return None
     waited = 0.0
     for signal in (cuda.SYNC_WAIT, cuda.COPY_WAIT):  # `.item()` waits inside its copy.

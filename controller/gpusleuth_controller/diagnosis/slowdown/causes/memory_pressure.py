@@ -6,13 +6,11 @@ and read pages back far more often, and the waits that follow cover what the job
 Acquits: reclaim that was there before, as in any job whose page cache has filled its limit.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.slowdown.causes.disk_io import blocked_share
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import host, scheduler, steps
-
-_SMALLEST_RISE = 0.004
-_FEWEST_EVENTS = 50  # Per second.
 
 
 def examine(case: Case) -> Charge | None:
@@ -21,10 +19,12 @@ def examine(case: Case) -> Charge | None:
     # Clean pages are freed in no time, and cost only when they are missed.
     is_thrashing = all(
         (change := case.change(signal))
-        and change.rise > max(case.while_busy(_FEWEST_EVENTS), change.baseline or 0)
+        and change.rise > max(case.while_busy(thresholds.THRASHING_EVENTS), change.baseline or 0)
         for signal in (host.MEMORY_LIMIT_HITS, host.MAJOR_FAULTS)
     )
-    if not is_thrashing and at_limit + on_node < max(case.while_busy(_SMALLEST_RISE), usual):
+    if not is_thrashing and at_limit + on_node < max(
+        case.while_busy(thresholds.RECLAIM_RISE), usual
+    ):
         return None
     # Helpers that fault and reclaim take the rank's CPU as they do so.
     crowded_out = max(case.rise(scheduler.RUN_DELAY) - case.rise(scheduler.NEIGHBOUR_DELAY), 0)

@@ -9,31 +9,17 @@ when its peer is merely slow to get a CPU, so retransmits alone yield to any cau
 in time.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
 from gpusleuth_controller.diagnosis.slowdown.links import on_the_jobs_path
 from gpusleuth_core.findings import Cause
-from gpusleuth_core.signals import Signal, network, rdma, steps
+from gpusleuth_core.signals import network, rdma, steps
 
-# Per second. A signal must reach this, and several times its baseline.
-_SMALLEST: dict[Signal, float] = {
-    rdma.LINK_DOWNED: 0.01,
-    rdma.LINK_RECOVERIES: 0.01,
-    rdma.SYMBOL_ERRORS: 10,
-    rdma.RECEIVE_ERRORS: 1,
-    rdma.ACK_TIMEOUTS: 1,
-    rdma.SEQUENCE_ERRORS: 1,
-    rdma.RECEIVE_DROPS: 10,
-    rdma.RETRANSMITS: 10,
-    network.ERRORS: 1,
-    network.FILTER_DROPS: 2,
-    network.RETRANSMITS: 4,
-}
 _STATES = (rdma.PORT_ACTIVE, network.LINK_UP, rdma.PORT_SPEED, network.LINK_SPEED)
 _RESENDS = rdma.ACK_TIMEOUTS, rdma.SEQUENCE_ERRORS, rdma.RETRANSMITS, network.RETRANSMITS
-_SEEN_FROM_AFAR = 0.1
-_SMALLEST_GROWTH = CLUE_GROWTH = 4.0
+CLUE_GROWTH = thresholds.LINK_ERROR_GROWTH
 CLUES = {
-    **_SMALLEST,
+    **thresholds.LINK_ERRORS,
     **dict.fromkeys((rdma.PORT_ACTIVE, network.LINK_UP), 0.05),
     **dict.fromkeys((rdma.PORT_SPEED, network.LINK_SPEED), 1e7),
 }
@@ -48,9 +34,9 @@ def faults(case: Case) -> list[Change]:
     ]
     errors = [
         change
-        for signal, smallest in _SMALLEST.items()
+        for signal, smallest in thresholds.LINK_ERRORS.items()
         for change in case.changes_by_subject(signal)
-        if change.observed >= max(smallest, _SMALLEST_GROWTH * (change.baseline or 0))
+        if change.observed >= max(smallest, thresholds.LINK_ERROR_GROWTH * (change.baseline or 0))
         if signal is not network.FILTER_DROPS or _is_resending(case)
     ]
     return on_the_jobs_path(case, links + errors)
@@ -89,5 +75,7 @@ def examine(case: Case) -> Charge | None:
         nic=nic or None,
         # Retransmits alone do not say at which end the packets vanish.
         is_local=bool(nic),
-        strength=_SEEN_FROM_AFAR if all(each.signal in _RESENDS for each in found) else 1.0,
+        strength=thresholds.RESEND_STRENGTH
+        if all(each.signal in _RESENDS for each in found)
+        else 1.0,
     )

@@ -7,29 +7,21 @@ Acquits: a burst of traffic during which the ranks wait no longer than before, a
 job's late groups do not use.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge
 from gpusleuth_controller.diagnosis.slowdown.links import on_the_jobs_path
 from gpusleuth_core.findings import Cause
-from gpusleuth_core.signals import Signal, network, rdma, steps
+from gpusleuth_core.signals import network, rdma, steps
 
-# A signal must reach this, and several times its baseline.
-_SMALLEST: dict[Signal, float] = {
-    network.QUEUE_PEAK: 16_000,
-    network.QUEUE_DROPS: 20,
-    rdma.SEND_WAIT: 100_000,
-    rdma.CNP_HANDLED: 100,
-}
-_SMALLEST_GROWTH = 2.0
-_SMALLEST_EXTRA_TRAFFIC = 1.25
-CLUES = {**_SMALLEST, network.QUEUE_LENGTH: _SMALLEST[network.QUEUE_PEAK]}
+CLUES = {**thresholds.CONGESTION, network.QUEUE_LENGTH: thresholds.CONGESTION[network.QUEUE_PEAK]}
 
 
 def _congested(case: Case) -> list[Change]:
     changes = [
         change
-        for signal, smallest in _SMALLEST.items()
+        for signal, smallest in thresholds.CONGESTION.items()
         for change in case.changes_by_subject(signal)
-        if change.observed >= max(smallest, _SMALLEST_GROWTH * (change.baseline or 0))
+        if change.observed >= max(smallest, thresholds.CONGESTION_GROWTH * (change.baseline or 0))
     ]
     return on_the_jobs_path(case, changes)
 
@@ -40,7 +32,8 @@ def _busier(case: Case) -> list[Change]:
         change
         for signal in (network.SENT, network.RECEIVED, rdma.SENT, rdma.RECEIVED)
         for change in case.changes_by_subject(signal)
-        if change.baseline and change.observed > max(_SMALLEST_EXTRA_TRAFFIC * change.baseline, 1e6)
+        if change.baseline
+        and change.observed > max(thresholds.TRAFFIC_GROWTH * change.baseline, 1e6)
     ]
 
 
@@ -61,5 +54,5 @@ def examine(case: Case) -> Charge | None:
         action=f"Find what else sends through {nic} on {case.trail.node} (iftop, ss -ti, or the "
         "switch's counters), and move or limit it.",
         nic=nic,
-        strength=max(change.rise / _SMALLEST[change.signal] for change in congested),
+        strength=max(change.rise / thresholds.CONGESTION[change.signal] for change in congested),
     )

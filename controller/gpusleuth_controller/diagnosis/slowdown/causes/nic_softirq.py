@@ -7,18 +7,17 @@ ksoftirqd, and the rank queues behind kernel threads.
 Acquits: softirqs on other CPUs, and on one whose rank only waits for its GPU or its peers.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import network, scheduler
-
-_SMALLEST_RISE = 0.06
 
 
 def examine(case: Case) -> Charge | None:
     on_node = case.rise(network.NET_RX)
     queued = case.change(scheduler.CPU_TAKEN, scheduler.KERNEL)
     interrupted, deferred = case.rise(network.NET_RX_ON_RANK), max(queued.rise, 0) if queued else 0
-    if (taken := min(interrupted + deferred, on_node)) < case.while_busy(_SMALLEST_RISE):
+    if (taken := min(interrupted + deferred, on_node)) < case.while_busy(thresholds.SOFTIRQ_RISE):
         return None
     busiest = case.changes_by_subject(network.RECEIVED)[:1]
     link = next((change.subject for change in busiest if change.rise > 0), "its interfaces")

@@ -7,17 +7,16 @@ Acquits: a link that always had fewer lanes than it could, and a lower generatio
 chooses by itself.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import cuda, gpu
 
-_FEWEST_REPLAYS = 10  # Per second.
-_SMALLEST_TRAFFIC = 1e9
 _FAULTS = (gpu.PCIE_WIDTH, gpu.PCIE_REPLAYS)
 CLUES = {
     gpu.PCIE_WIDTH: 1,
-    gpu.PCIE_REPLAYS: _FEWEST_REPLAYS,
-    **dict.fromkeys((gpu.PCIE_RECEIVED, gpu.PCIE_SENT), _SMALLEST_TRAFFIC),
+    gpu.PCIE_REPLAYS: thresholds.PCIE_REPLAYS,
+    **dict.fromkeys((gpu.PCIE_RECEIVED, gpu.PCIE_SENT), thresholds.PCIE_TRAFFIC),
 }
 
 
@@ -26,10 +25,12 @@ def _trouble(case: Case, device: str) -> tuple[Change, str] | None:
         if width.baseline and width.observed < 0.8 * width.baseline:
             return width, "has lost lanes"
     for replays in case.changes(gpu.PCIE_REPLAYS, subject=device):
-        if replays.observed > max(_FEWEST_REPLAYS, 4 * (replays.baseline or 0)):
+        if replays.observed > max(thresholds.PCIE_REPLAYS, 4 * (replays.baseline or 0)):
             return replays, "keeps sending packets again"
     for traffic in case.changes(gpu.PCIE_RECEIVED, gpu.PCIE_SENT, subject=device):
-        if traffic.baseline is not None and traffic.rise > max(_SMALLEST_TRAFFIC, traffic.baseline):
+        if traffic.baseline is not None and traffic.rise > max(
+            thresholds.PCIE_TRAFFIC, traffic.baseline
+        ):
             return traffic, "carries far more traffic"
     return None
 

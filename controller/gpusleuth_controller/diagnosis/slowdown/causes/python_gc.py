@@ -5,24 +5,26 @@ so a neighbour cannot make collections look long. Where other ranks collect more
 the rest wait in its turn: their pauses add up, and no rank or node is to blame.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import python
 
-_SMALLEST_RISE = 0.04
-_LIKE_IT = 0.25  # Of this rank's rise.
-
 
 def examine(case: Case) -> Charge | None:
     paused = case.change(python.GC_PAUSED)
-    if paused is None or paused.rise < case.while_busy(_SMALLEST_RISE):
+    if paused is None or paused.rise < case.while_busy(thresholds.GC_RISE):
         return None
     rises = [
         other.rise(python.GC_PAUSED)
         for other in case.others
         if other.has_baseline and not other.peer
     ]
-    others = [rise for rise in rises if rise > max(_LIKE_IT * paused.rise, _SMALLEST_RISE)]
+    others = [
+        rise
+        for rise in rises
+        if rise > max(thresholds.GC_PEER_SHARE * paused.rise, thresholds.GC_RISE)
+    ]
     charge = Charge(
         Cause.PYTHON_GC,
         explained=paused.rise / case.slowdown.lost_share,

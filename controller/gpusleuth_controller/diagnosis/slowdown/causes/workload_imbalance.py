@@ -10,12 +10,10 @@ slower processor does the same products, and lengthens every phase alike.
 
 from functools import partial
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import scheduler, steps
-
-_SMALLEST_EXCESS = 1.08
-_SMALLEST_PHASE = 0.1  # Of a step; shorter ones are too noisy to tell the processor's speed.
 
 
 def examine(case: Case) -> Charge | None:
@@ -29,7 +27,7 @@ def examine(case: Case) -> Charge | None:
         action=f"Look for work that only {case.name} does, or for larger inputs in its shard, and "
         "spread it over the ranks. The node is not to blame.",
     )
-    if (excess := case.work_excess()) >= _SMALLEST_EXCESS:
+    if (excess := case.work_excess()) >= thresholds.WORK_EXCESS:
         return charge(
             explained=(excess - 1) / (case.slowdown.ratio - 1),
             chain=[f"{case.name} multiplies {excess:.1f} times as much as it should"],
@@ -53,7 +51,7 @@ def _only_phase_that_grew(case: Case) -> Change | None:
     growths = [
         c.observed / c.baseline
         for c in phases
-        if c.baseline and c.baseline > _SMALLEST_PHASE * before
+        if c.baseline and c.baseline > thresholds.TELLING_PHASE * before
     ]
     if not growths or min(growths) > (during / before) ** 0.35:
         return None
