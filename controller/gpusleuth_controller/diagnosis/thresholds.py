@@ -37,6 +37,9 @@ YOUTH_SAMPLES = 30  # Until then the past may itself be sick, so ranks are compa
 LEARNED_SAMPLES = 60  # Several turns of a short epoch, in a snapshot of a few kilobytes.
 BASELINE_SAMPLES = 20  # A processor's speed wanders, so only the latest seconds are comparable.
 SETTLING_SECONDS = 2.0  # A newer sample may yet turn out to be the start of an incident.
+GUARD_SECONDS = (
+    0.5  # Between a baseline and an onset: a fault's signals come before its slow steps.
+)
 LEARNING_SECONDS = 5.0  # Samples are learned in blocks, since renewing a baseline costs most.
 NEW_NORMAL_SECONDS = 35.0  # A slowdown that has had every chance to be reported is learned.
 BEST_KEPT_SECONDS = 3600.0  # Drift is measured from the best baseline of this long.
@@ -80,6 +83,7 @@ PLAIN_SHARE = 0.65  # Of the lost time, that a cause must explain to be reported
 PHASE_SECONDS = 2.4  # Loaders hiccup, so a cause that says where but not why needs longer.
 UNPROVEN_SECONDS, UNPROVEN_SAMPLES = 4.0, 4  # Without a healthy past or a measured cause.
 UNEXPLAINED_SECONDS = 30.0  # With no cause and no culprit, there is nothing to do but wait.
+UNEXPLAINED_SPREADS = 3.0  # Of plain steps. With no cause to confirm it, an alarm is not enough.
 ASLEEP_SHARE = 0.6  # Of the lost time: clearly more than a slower processor leaves unaccounted for.
 WORK_EXPONENT = 0.6  # Part of a step is overhead, so work need not grow as much as the step did.
 PASSING_SECONDS = 15.0  # Bursts of steal and refills of the page cache are over by then.

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
-from gpusleuth_controller.diagnosis.slowdown.slowdowns import last_seconds
 
 # The mean run between false alarms is at least e to this power. The two tests share the budget.
 _ALARM = math.log(2 * thresholds.SAMPLES_PER_FALSE_ALARM)
@@ -38,16 +37,14 @@ def steady(samples: Sequence[Sample], scores: Sequence[float], usual: float) -> 
     return Rise(samples[onset:], True)
 
 
-def spikes(samples: Sequence[Sample], scores: Sequence[float], usual: float) -> Rise:
-    """They stand above the samples around them, and at least half as high as the second highest."""
-    samples = last_seconds(samples, thresholds.SPIKE_SECONDS)
+def spikes(samples: Sequence[Sample], scores: Sequence[float], floor: float) -> Rise:
+    """Only those count that stand at least half as high above the floor as the second highest."""
     paces = sorted(sample.pace for sample in samples)
-    floor = max(usual, paces[len(paces) // 4])
     lowest = max(thresholds.SPIKE_RATIO * floor, math.sqrt(floor * paces[-2:][0]))
     if paces[-1] <= lowest:
         return Rise([], False)
     increments, counted = [], 0.0
-    for sample, score in zip(samples, scores[-len(samples) :], strict=True):
+    for sample, score in zip(samples, scores, strict=True):
         increment = _evidence(score, thresholds.SPIKY_SHARE)
         if increment > 0 and sample.pace > lowest:  # Slow samples in a row are one spike.
             increments.append(max(increment - counted, 0))

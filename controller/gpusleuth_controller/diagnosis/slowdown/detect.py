@@ -85,6 +85,10 @@ class Detector(msgspec.Struct):
     def is_spike(self, sample: Sample) -> bool:
         return self._is_high(sample) and sum(self._scores([sample], self.usual)) > 1
 
+    def is_beyond_noise(self, slowdown: Slowdown) -> bool:
+        spread = self.model.modes[0].spread if self.model else 0.0
+        return math.log(slowdown.ratio) >= thresholds.UNEXPLAINED_SPREADS * spread
+
     def longest_stay(self, slowdown: Slowdown) -> float:
         """For how many seconds on end the job has been seen to pause like this."""
         model, level = self.model, slowdown.reference.level
@@ -98,8 +102,15 @@ class Detector(msgspec.Struct):
         return model.scores(samples, reference.level, smallest) if model else []
 
     def _tests(self) -> tuple[cusum.Rise, cusum.Rise]:
-        given = self.recent, self._scores(self.recent, self.usual), self.usual.pace
-        return cusum.steady(*given), cusum.spikes(*given)
+        scores = self._scores(self.recent, usual := self.usual)
+        steady = cusum.steady(self.recent, scores, usual.pace)
+        # Spikes count from the samples around them, or a slow spell would make old pauses new.
+        latest = last_seconds(self.recent, thresholds.SPIKE_SECONDS)
+        floor = max(usual.pace, sorted(sample.pace for sample in latest)[len(latest) // 4])
+        if floor > usual.pace:
+            level = usual.level + math.log(floor / usual.pace)
+            scores = self._scores(latest, replace(usual, level=level))
+        return steady, cusum.spikes(latest, scores[-len(latest) :], floor)
 
     def _alarms(self) -> list[Slowdown]:
         """Not those with which the job gets as much done as ever.
@@ -168,7 +179,7 @@ class Detector(msgspec.Struct):
         is_new_normal = len(held) > thresholds.FIRST_FIT_SAMPLES and (
             held[-1].end - held[0].start > thresholds.NEW_NORMAL_SECONDS
         )
-        return held[0].start if held and not is_new_normal else math.inf
+        return held[0].start - thresholds.GUARD_SECONDS if held and not is_new_normal else math.inf
 
     def _is_fit_due(self, is_alarmed: bool) -> bool:
         """Only a model that may be too narrow or too wide is refitted, and ever less often."""

@@ -26,7 +26,7 @@ def is_worth_a_finding(
     is_long = is_long and len(slowdown.samples) >= thresholds.UNPROVEN_SAMPLES
     if not is_long or slowdown.shape not in (Shape.STEP, Shape.DRIFT):
         return False
-    if is_the_jobs_doing(case) or case.may_be_its_batches:
+    if not detector.is_beyond_noise(slowdown) or is_the_jobs_doing(case) or case.may_be_its_batches:
         return False
     if slowdown.seconds < thresholds.STAY_GROWTH * detector.longest_stay(slowdown):
         return False
