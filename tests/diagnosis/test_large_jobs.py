@@ -5,6 +5,7 @@ import zstandard
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
+from gpusleuth_controller.diagnosis.slowdown import detect
 from gpusleuth_core.batches import Step
 from gpusleuth_core.findings import Cause, Phase
 from gpusleuth_core.signals import cuda, gpu, host, network, python, rdma, scheduler
@@ -194,6 +195,7 @@ def test_a_call_that_was_skipped_leaves_no_rank_seeming_behind():
 
 def test_a_grown_healthy_job_has_no_batch_unpacked_but_those_of_its_summary(learned, monkeypatch):
     job, diagnoser = learned(seconds=20, ranks=640, per_node=8, step=0.25)
+    monkeypatch.setattr(detect, "fit", None)
     unpacked, size_of = [], zstandard.frame_content_size
     monkeypatch.setattr(zstandard, "frame_content_size", lambda f: unpacked.append(1) or size_of(f))
     assert job.feed(diagnoser, 10) == []

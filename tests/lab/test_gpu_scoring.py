@@ -11,8 +11,8 @@ from lab.gpu.plans import plans
 from lab.gpu.scoring import outcomes
 from lab.gpu.targets import targets
 from lab.scoring import score
-from lab.test_scoring import fault, run, said
 from lab.truth import Episode, Injection, Setting, Step
+from support.lab_runs import fault, run, said
 
 SLOW, STUCK = Cause.GPU_SLOW, Cause.GPU_STUCK
 

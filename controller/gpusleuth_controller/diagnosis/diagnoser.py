@@ -22,6 +22,7 @@ from gpusleuth_controller.diagnosis.history.membership import TOGETHER, Membersh
 from gpusleuth_controller.diagnosis.history.trails import Node, Ranks, Trail, gpus_of
 from gpusleuth_controller.diagnosis.history.windows import Spans
 from gpusleuth_controller.diagnosis.kernels.live.watch import KernelWatch
+from gpusleuth_controller.diagnosis.migration import STATE_VERSION, upgraded
 from gpusleuth_controller.diagnosis.paces import paces_later
 from gpusleuth_controller.diagnosis.slowdown import baseline
 from gpusleuth_controller.diagnosis.slowdown.baseline import (
@@ -31,21 +32,20 @@ from gpusleuth_controller.diagnosis.slowdown.baseline import (
 )
 from gpusleuth_controller.diagnosis.slowdown.cohorts import Cohort
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample, Sampler
+from gpusleuth_controller.diagnosis.thresholds import HISTORY_SECONDS, SENSITIVITIES
 from gpusleuth_controller.diagnosis.timelines.builder import Timelines
 from gpusleuth_controller.diagnosis.timelines.timeline_rows import MOST_READ, representatives
-from gpusleuth_controller.diagnosis.tuning import SENSITIVITIES, Muting
+from gpusleuth_controller.diagnosis.tuning import Muting
 from gpusleuth_core.batches import SECOND_NS, Batch, JobId
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import RECOVERY, Cause, Culprit, Ending, Finding, Phase, Severity
 from gpusleuth_core.paces import RankPace
 from gpusleuth_core.summaries import Summary
 
-_STATE_VERSION = 1
 _COHORT_SILENCE = 30.0
 _MODEL_KEPT_SECONDS = 600.0  # Of a lone rank, whose agent may be being replaced.
 _TICK_INTERVAL = 0.45
 _SHORTEST_STOP = 2.0
-_HISTORY_SECONDS = 20.0
 _PREPARED_FROM = 1024  # Ranks.
 _RANKS_TICKED_PER_SECOND = 8192  # In a hang, a tick looks closely at each.
 
@@ -84,7 +84,7 @@ class Diagnoser:
     def __init__(self, job: JobId) -> None:
         self.job = job
         self._state = _State(
-            _STATE_VERSION, Clocks(), {}, HangWatch(job), HardwareWatch(job), KernelWatch(job)
+            STATE_VERSION, Clocks(), {}, HangWatch(job), HardwareWatch(job), KernelWatch(job)
         )
         self._membership = Membership()
         self._samplers: defaultdict[str, Sampler] = defaultdict(Sampler)
@@ -99,10 +99,10 @@ class Diagnoser:
         """Raises ValueError for anything but a snapshot."""
         diagnoser = cls(job)
         try:
-            diagnoser._state = msgspec.msgpack.decode(data, type=_State)
+            diagnoser._state = msgspec.msgpack.decode(upgraded(data), type=_State)
         except msgspec.DecodeError as error:
             raise ValueError(f"not a snapshot of a diagnosis: {error}") from error
-        if diagnoser._state.version != _STATE_VERSION:
+        if diagnoser._state.version != STATE_VERSION:
             raise ValueError(f"a snapshot of unknown version {diagnoser._state.version}")
         return diagnoser
 
@@ -324,7 +324,7 @@ class Diagnoser:
 
     def _needed(self) -> tuple[float, Callable[[], Spans]]:
         spans = [cohort.spans_needed(0) for cohort in self._state.cohorts.values()]
-        seconds = max([_HISTORY_SECONDS, *(-recent[0] for recent, *_ in spans)])
+        seconds = max([HISTORY_SECONDS, *(-recent[0] for recent, *_ in spans)])
         return seconds, lambda: [span for _, *older in spans for span in older]
 
     def look_for_loss(self, now: float) -> list[Finding]:
@@ -376,7 +376,7 @@ class Diagnoser:
         if node.sampled == [] and node.latest.end - state.efficiency.heard_until < _TICK_INTERVAL:
             return []
         self._sampled.add(node)
-        ratios = [cohort.incident.ratio for cohort in state.cohorts.values() if cohort.incident]
+        ratios = [cohort.ratio for cohort in state.cohorts.values() if cohort.ratio]
         if ratios or state.hang.finding or state.lone.findings or state.kernels.finding:
             state.efficiency.note_incident(max(ratios, default=1))
         ranks, end = self._membership.count, node.latest.end

@@ -46,7 +46,8 @@ _OTHERS: dict[Signal, float] = {
     cuda.ALLOCATION_FAILURES: 0.1,
     cuda.SYNCS: 1,
 }
-ERROR_GROWTH, GROWTH = 4.0, 2.0  # Times the usual value.
+# Times the usual value. A healthy link has bursts of errors, and the job's own traffic fills queues.
+ERROR_GROWTH, GROWTH = 4.0, 2.0
 
 
 class _Kind(NamedTuple):

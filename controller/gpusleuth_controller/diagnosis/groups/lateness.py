@@ -11,14 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATION
-
-_MOSTLY = 0.6
-_SMALLEST_LEAD = 0.3
-_DEVIATIONS, _DOUBT = 3.0, 2.0
-_FEWEST_ALIKE, _UNLIKE = 4, 0.1
-_PLAIN_SHIFT = 0.15  # Of the lost time.
-
 
 Values = NDArray[np.floating]  # By rank.
 
@@ -65,11 +59,11 @@ def even_parts(phase_shares: Shifts, ratio: float) -> Parts | None:
     at the collectives, which shifts the phases' shares. It takes several ranks that do the same.
     """
     before, during, noise = phase_shares
-    if len(before) < _FEWEST_ALIKE or np.ptp(before) > _UNLIKE:
+    if len(before) < thresholds.FEWEST_ALIKE or np.ptp(before) > thresholds.UNLIKE_PHASES:
         return None
     typical = np.median(moves := during - before)
     scatter = SIGMA_PER_DEVIATION * np.median(abs(moves - typical))
-    if abs(typical) < _PLAIN_SHIFT * (1 - 1 / ratio):
+    if abs(typical) < thresholds.PHASE_SHIFT * (1 - 1 / ratio):
         return None
     return Parts(1 - moves / typical, np.maximum(noise, scatter) / abs(typical))
 
@@ -86,8 +80,12 @@ def arriving_last(parts: Parts) -> list[int]:
     late = late[np.argsort(-shares[late], kind="stable")][:count]
     typical = np.median(falling[count:])
     noise = max(parts.noise[late[-1]], np.median(parts.noise))
-    is_apart = lead > max(_SMALLEST_LEAD, _DEVIATIONS * noise, falling[count] - typical)
-    is_surely_late = falling[count - 1] - _DOUBT * noise >= _MOSTLY > typical
+    is_apart = lead > max(
+        thresholds.GPU_LEAD, thresholds.LEAD_DEVIATIONS * noise, falling[count] - typical
+    )
+    is_surely_late = (
+        falling[count - 1] - thresholds.LATE_DEVIATIONS * noise >= thresholds.LATE_SHARE > typical
+    )
     return late.tolist() if is_apart and is_surely_late else []
 
 
@@ -95,5 +93,5 @@ def all_wait(parts: Parts) -> bool:
     """Most GPUs spent the lost time waiting, so it did not go into more work on all of them."""
     shares, noises = parts
     return len(shares) > 1 and bool(
-        np.median(shares) + np.median(noises) / len(shares) ** 0.5 < _MOSTLY
+        np.median(shares) + np.median(noises) / len(shares) ** 0.5 < thresholds.LATE_SHARE
     )

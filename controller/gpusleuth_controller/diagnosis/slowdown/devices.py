@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.groups.lateness import (
     Parts,
     Shifts,
@@ -27,9 +28,6 @@ from gpusleuth_core.signals import Signal, gpu, nccl, steps
 _LONGEST_LOOK = 6.0
 _FEWEST_HEALTHY = 4
 _BREAK, _WINDOWS_AVERAGED = 1.0, 4
-_RESOLUTION = 0.006  # A reading is sent again only once it has moved by 2%.
-_STARVED, _LESS_BUSY = 0.5, 0.15  # Of the lost time.
-_POWER_SAVED = 0.7  # By a GPU that only waits in a collective.
 _MOST_WINDOWS, _MOST_MEDIANS = 48, 1024
 _Counts = NDArray[np.intp]
 
@@ -128,7 +126,7 @@ class _Past:
         usual = _medians(*_running_means(values, np.full(len(some), _WINDOWS_AVERAGED)))
         means, counts = _running_means(values, lengths[some])
         deviations = _medians(abs(means - usual[:, None]), counts)
-        own = np.maximum(SIGMA_PER_DEVIATION * deviations, _RESOLUTION * usual)
+        own = np.maximum(SIGMA_PER_DEVIATION * deviations, thresholds.GAUGE_RESOLUTION * usual)
         if len(during) <= _MOST_MEDIANS:
             return Shifts(usual, during, own)
         before, noise = self._means.copy(), np.full(len(during), np.median(np.nan_to_num(own)))
@@ -230,7 +228,7 @@ class Devices:
     def was_starved(self, position: int) -> bool:
         """Its GPU had nothing to run for some of the lost time. A slow one is never less busy."""
         share, noise = self._idle
-        return bool(share[position] > max(_LESS_BUSY, 2 * noise[position]))
+        return bool(share[position] > max(thresholds.STARVED_GPU, 2 * noise[position]))
 
     def awaits_use(self, position: int) -> bool:
         """Its use is measured, but lags, and has yet to show the slowdown."""
@@ -245,7 +243,7 @@ class Devices:
         """Then its host delays nobody."""
         share, noise = self._idle
         is_doubted = self.doubts_stages and self.ranks[position].is_stage
-        return not is_doubted and bool(share[position] + 2 * noise[position] < _STARVED)
+        return not is_doubted and bool(share[position] + 2 * noise[position] < thresholds.KEPT_BUSY)
 
     def suspects(self, slower_hosts: Sequence[int]) -> list[int]:
         """Given the ranks whose own time on the host stands out."""
@@ -280,5 +278,9 @@ def wait_gap(sample: Sample, ranks: Ranks) -> float:
         return max(starved, 0.0 if activity is None else lead(activity, activity.argmax()))
     # Overlapped collectives each wait out the same small lag, while the GPU goes on computing.
     last = waits.argmin()
-    unused = lead(means(POWER), last) / _POWER_SAVED if activity is None else lead(activity, last)
+    unused = (
+        lead(means(POWER), last) / thresholds.POWER_SAVED
+        if activity is None
+        else lead(activity, last)
+    )
     return min(others(waits, last) - float(waits[last]), max(starved, unused, 0), 0.99)

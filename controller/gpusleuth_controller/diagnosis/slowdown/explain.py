@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth, culprit_in_common
 from gpusleuth_controller.diagnosis.history.trails import Ranks
 from gpusleuth_controller.diagnosis.slowdown.devices import Devices, devices_of
@@ -21,16 +22,10 @@ from gpusleuth_controller.diagnosis.slowdown.slowdowns import Slowdown
 from gpusleuth_core.findings import Alternative, Cause, Culprit
 from gpusleuth_core.plugins import modules_in
 
-_CONVICTING_PART, _JOINTLY_CONVICTING_PART, _SMALLEST_PART = 0.5, 0.65, 0.2  # Of the lost time.
-_WHOLE = 0.9
-_SURVIVING_PART = 1 / 3  # Of what a cause accounts for.
-_GRAVE = 0.2  # Of a usual step.
-_FAINTER = 0.25
 _OTHERS_EXAMINED = 3
 _FELT_BY_ALL = (Cause.NIC_CONTENTION, Cause.NETWORK_FAULT)
 SLOW_THE_LOADER = (Cause.CPU_THROTTLED, Cause.DISK_IO, Cause.MEMORY_PRESSURE)
 _OF_THE_HOST = (*SLOW_THE_LOADER, Cause.CPU_INTERFERENCE, Cause.DATA_LOADER_STALL, Cause.PYTHON_GC)
-_WEAKEST_CORRELATION = 0.3
 
 _Examiner = Callable[[Case], Charge | None]
 
@@ -114,7 +109,7 @@ def rests_on_one_sample(verdict: Verdict) -> bool:
         slowdown = dataclasses.replace(case.slowdown, left_out=sample)
         return any(
             other.cause is charge.cause
-            and other.explained >= _SURVIVING_PART * min(charge.explained, 1)
+            and other.explained >= thresholds.SURVIVING_SHARE * min(charge.explained, 1)
             for other in _charges_by(accusers, dataclasses.replace(case, slowdown=slowdown))
         )
 
@@ -132,7 +127,7 @@ def _hidden_faults(cases: Sequence[Case]) -> list[Charge]:
     return [
         charge
         for case in slowed
-        if growth(case) > _SMALLEST_PART * case.slowdown.usual
+        if growth(case) > thresholds.SMALLEST_SHARE * case.slowdown.usual
         for charge in _charges(case)
         if charge.is_measured and charge.cause not in _FELT_BY_ALL
         if charge.explained * case.slowdown.lost_per_step > growth(case) / 2
@@ -158,12 +153,16 @@ def _convictions(charges: Sequence[tuple[Case, Charge]]) -> list[tuple[Case, Cha
     timely = [
         (case, charge)
         for case, charge in charges
-        if charge.correlation is None or charge.correlation >= _WEAKEST_CORRELATION
+        if charge.correlation is None or charge.correlation >= thresholds.WEAKEST_CORRELATION
     ]
-    alone = [(case, charge) for case, charge in timely if charge.explained >= _CONVICTING_PART]
+    alone = [
+        (case, charge) for case, charge in timely if charge.explained >= thresholds.CONVICTING_SHARE
+    ]
     if any(charge.is_measured for _, charge in alone):
         return alone
-    parts = [(c, k) for c, k in timely if k.is_measured and k.explained >= _SMALLEST_PART]
+    parts = [
+        (c, k) for c, k in timely if k.is_measured and k.explained >= thresholds.SMALLEST_SHARE
+    ]
 
     by_rank = defaultdict(list)
     for case, charge in parts:
@@ -175,15 +174,15 @@ def _convictions(charges: Sequence[tuple[Case, Charge]]) -> list[tuple[Case, Cha
         is_told_twice = any(k.cause in SLOW_THE_LOADER for k in own)
         return sum(k.explained for k in own if not (is_told_twice and k.depth is Depth.PHASE))
 
-    together = [(c, k) for c, k in parts if jointly(c) >= _JOINTLY_CONVICTING_PART]
+    together = [(c, k) for c, k in parts if jointly(c) >= thresholds.JOINT_SHARE]
     return together or [(c, k) for c, k in parts if _is_all_but_the_processor(c, k)] or alone
 
 
 def _is_all_but_the_processor(case: Case, charge: Charge) -> bool:
     """A host fault that is grave by itself, while the processor has slowed as well."""
-    is_grave = charge.explained * (case.slowdown.ratio - 1) >= _GRAVE
+    is_grave = charge.explained * (case.slowdown.ratio - 1) >= thresholds.GRAVE_FAULT
     computing = (case.extra_computing() or 0) / case.slowdown.lost_per_step
-    is_the_rest = charge.explained + computing >= _WHOLE
+    is_the_rest = charge.explained + computing >= thresholds.WHOLE_SHARE
     return case.stands_out and charge.cause in SLOW_THE_LOADER and is_grave and is_the_rest
 
 
@@ -230,11 +229,11 @@ def _judge(
 def _common_charges(sampled: Sequence[Case]) -> list[tuple[Case, Charge]]:
     """They stand for a whole job, so what only one of them suffers is chance."""
     first = _charges(sampled[0]) if sampled else []
-    if not any(charge.explained >= _SMALLEST_PART for charge in first):
+    if not any(charge.explained >= thresholds.SMALLEST_SHARE for charge in first):
         return []
     charges = [(sampled[0], charge) for charge in first]
     charges += [(case, charge) for case in sampled[1:] for charge in _charges(case)]
-    grave = Counter(k.cause for _, k in charges if k.explained >= _SMALLEST_PART)
+    grave = Counter(k.cause for _, k in charges if k.explained >= thresholds.SMALLEST_SHARE)
     return [(case, k) for case, k in charges if 2 * grave[k.cause] > len(sampled)]
 
 
@@ -252,7 +251,7 @@ def _settle(
         alike = [(c, k) for c, k in convictions if (k.cause, k.depth) == (best.cause, best.depth)]
         if (strongest := max(alike, key=lambda pair: pair[1].strength))[1].strength > best.strength:
             case, best = strongest
-        faintest = _FAINTER * best.strength
+        faintest = thresholds.FAINTER_LINK * best.strength
         guilty = [c for c, k in alike if k.explained > comparable and k.strength > faintest] or [
             case
         ]
@@ -286,14 +285,14 @@ def _is_loose(charge: Charge) -> bool:
 
 def _waits_too(case: Case) -> bool:
     """Then a rank that is out of sight may be slower still."""
-    return case.extra_waiting() > _SMALLEST_PART * case.slowdown.lost_per_step
+    return case.extra_waiting() > thresholds.SMALLEST_SHARE * case.slowdown.lost_per_step
 
 
 def _alternatives(verdict: Verdict, charges: Sequence[Charge]) -> list[Alternative]:
     """They share what confidence the verdict leaves."""
     # Beside a grave fault, a lesser one is still worth knowing if it costs a tenth of a usual step.
-    smallest = _SMALLEST_PART / 2 / max(verdict.case.slowdown.ratio - 1, 1)
-    is_whole = verdict.charge and verdict.charge.explained >= _WHOLE
+    smallest = thresholds.SMALLEST_SHARE / 2 / max(verdict.case.slowdown.ratio - 1, 1)
+    is_whole = verdict.charge and verdict.charge.explained >= thresholds.WHOLE_SHARE
     is_told_already = is_whole and verdict.cause in SLOW_THE_LOADER
     others = {
         charge.cause: _confidence(charge)

@@ -7,6 +7,7 @@ nothing uses. So it must carry the job's traffic, and a group that is late must 
 from collections.abc import Sequence
 from statistics import fmean
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change
 from gpusleuth_controller.diagnosis.groups.rows import Group, rows_of
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
@@ -14,10 +15,6 @@ from gpusleuth_controller.diagnosis.history.trails import Ranks, Trail
 from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.signals import Signal, network, rdma
 
-_LEAST_TRAFFIC = 100_000  # Bytes per second.
-_LEAST_SHARE = 0.02  # Of the busiest link's.
-_FOLLOWING = 0.25  # Of the change in the job's pace. A port may carry another tenant's bytes too.
-_LATE = 0.3  # Of the lost time.
 # Seconds. By then GPUs' readings have followed, and every port's state and errors have been read.
 SETTLED_SECONDS = 2.4
 _MEMBERS_ASKED = 16
@@ -36,7 +33,7 @@ def had_traffic(trail: Trail, healthy: TimeRange, of: Signal, link: str) -> bool
         return True
     rates = {each: healthy.mean(sent, each) or 0 for each in healthy.subjects(sent)}
     # Collectives move gigabytes, and a port for storage or management is never quite silent.
-    least = max(_LEAST_TRAFFIC, _LEAST_SHARE * max(rates.values()))
+    least = max(thresholds.LINK_TRAFFIC, thresholds.LINK_SHARE * max(rates.values()))
     return rates.get(link.removesuffix(network.INBOUND), 0) > least
 
 
@@ -47,7 +44,9 @@ def _follows_the_job(case: Case, change: Change) -> bool:
     flow = case.change(sent, change.subject.removesuffix(network.INBOUND))
     if flow is None or not flow.baseline:
         return True
-    return abs(flow.rise) / flow.baseline > _FOLLOWING * (1 - 1 / case.slowdown.ratio)
+    return abs(flow.rise) / flow.baseline > thresholds.TRAFFIC_FOLLOWING * (
+        1 - 1 / case.slowdown.ratio
+    )
 
 
 def _seconds_per_step(stretch: TimeRange, group: Group, pace: float) -> float | None:
@@ -70,7 +69,7 @@ def _is_late(case: Case, group: Group, members: Sequence[Trail]) -> bool | None:
         if before is None or during is None:
             return None
         growths.append(during - before)
-    return min(growths) > _LATE * slowdown.lost_per_step
+    return min(growths) > thresholds.LATE_GROUP * slowdown.lost_per_step
 
 
 def held_groups(case: Case, *, crossing: bool = False) -> list[Group]:

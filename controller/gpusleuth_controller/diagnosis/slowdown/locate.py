@@ -12,15 +12,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.history.trails import Ranks
 from gpusleuth_controller.diagnosis.history.windows import WINDOW_SECONDS, Spans
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATION, Reference
 
 Times = NDArray[np.floating]  # By rank, and NaN where it is not known.
 
-_SMALLEST_LEAD = 0.3  # Over the typical rank, as a share of the time that a step lost.
-_CRITICAL = 0.8
-_ODDS_AGAINST_CHANCE = 1000
 _ENOUGH_WINDOWS = 16
 FEW_RANKS = 32
 
@@ -71,7 +69,7 @@ def _by_chance(growth: Times) -> float:
     typical = np.median(growth)
     # From below, so that however many ranks are slowed, they do not count as noise.
     deviation = float(np.median(typical - growth[growth <= typical]))
-    tail = math.sqrt(2 * math.log(len(growth) * _ODDS_AGAINST_CHANCE))
+    tail = math.sqrt(2 * math.log(len(growth) * thresholds.ODDS_AGAINST_CHANCE))
     return SIGMA_PER_DEVIATION * deviation * tail
 
 
@@ -83,10 +81,10 @@ def standing_out(during: Times, growth: Times, lost_per_step: float) -> list[int
     # Among a few, a deviation cannot be told from a second fault.
     chance = _by_chance(growth) if len(known) > FEW_RANKS else 0.0
     # A rank with time to spare delays nobody, however much slower it has become.
-    growth = np.where(during >= _CRITICAL * during.max(), growth, 0)
+    growth = np.where(during >= thresholds.CRITICAL_PATH * during.max(), growth, 0)
     others = np.delete(growth, growth.argmax())
     typical = max(float(np.median(others)), 0) if others.size else 0
-    lead = max(_SMALLEST_LEAD * lost_per_step, chance, (float(growth.max()) - typical) / 2)
+    lead = max(thresholds.HOST_LEAD * lost_per_step, chance, (float(growth.max()) - typical) / 2)
     late = np.flatnonzero(growth >= typical + lead)
     positions: list[int] = known[late[np.argsort(-growth[late], kind="stable")]].tolist()
     return positions

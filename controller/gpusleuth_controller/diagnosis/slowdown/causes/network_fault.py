@@ -9,6 +9,7 @@ when its peer is merely slow to get a CPU, so retransmits alone yield to any cau
 in time.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
 from gpusleuth_controller.diagnosis.slowdown.links import on_the_jobs_path
 from gpusleuth_core.columns.indicators import ERROR_GROWTH, LINK_ERRORS
@@ -17,7 +18,6 @@ from gpusleuth_core.signals import network, rdma, steps
 
 _STATES = (rdma.PORT_ACTIVE, network.LINK_UP, rdma.PORT_SPEED, network.LINK_SPEED)
 _RESENDS = rdma.ACK_TIMEOUTS, rdma.SEQUENCE_ERRORS, rdma.RETRANSMITS, network.RETRANSMITS
-_SEEN_FROM_AFAR = 0.1
 HAS_INDICATORS = True
 
 
@@ -71,5 +71,7 @@ def examine(case: Case) -> Charge | None:
         nic=nic or None,
         # Retransmits alone do not say at which end the packets vanish.
         is_local=bool(nic),
-        strength=_SEEN_FROM_AFAR if all(each.signal in _RESENDS for each in found) else 1.0,
+        strength=thresholds.RESEND_STRENGTH
+        if all(each.signal in _RESENDS for each in found)
+        else 1.0,
     )

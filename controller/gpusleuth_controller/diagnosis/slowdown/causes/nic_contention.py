@@ -7,13 +7,13 @@ Acquits: a burst of traffic during which the ranks wait no longer than before, a
 job's late groups do not use.
 """
 
+from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.cases import Case, Change, Charge
 from gpusleuth_controller.diagnosis.slowdown.links import on_the_jobs_path
 from gpusleuth_core.columns.indicators import CONGESTION, GROWTH
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import network, rdma, steps
 
-_SMALLEST_EXTRA_TRAFFIC = 1.25
 HAS_INDICATORS = True
 
 
@@ -33,7 +33,8 @@ def _busier(case: Case) -> list[Change]:
         change
         for signal in (network.SENT, network.RECEIVED, rdma.SENT, rdma.RECEIVED)
         for change in case.changes_by_subject(signal)
-        if change.baseline and change.observed > max(_SMALLEST_EXTRA_TRAFFIC * change.baseline, 1e6)
+        if change.baseline
+        and change.observed > max(thresholds.TRAFFIC_GROWTH * change.baseline, 1e6)
     ]
 
 
