@@ -46,7 +46,7 @@ _OTHERS: dict[Signal, float] = {
     cuda.ALLOCATION_FAILURES: 0.1,
     cuda.SYNCS: 1,
 }
-# Times the usual value. A healthy link has bursts of errors, and the job's own traffic fills queues.
+# Times the usual value. Healthy links have bursts of errors, and a job's own traffic fills queues.
 ERROR_GROWTH, GROWTH = 4.0, 2.0
 
 
