@@ -82,8 +82,9 @@ class Timeline:
         self._at += end - start
 
     def _completed(self, at: float) -> np.ndarray:
-        after = bisect(self.recording.ends[0], at)
-        pair = self.recording.sides[0][after - 1 : after + 1]
+        windows = [window for window in self.recording.sides[0] if window.ranks[0].groups]
+        after = min(bisect([window.end for window in windows], at), len(windows) - 1)
+        pair = windows[after - 1 : after + 1]
         first, second = (np.array([g.completed for g in w.ranks[0].groups], float) for w in pair)
         return first + (second - first) * (at - pair[0].end) / (pair[1].end - pair[0].end)
 

@@ -1,11 +1,13 @@
 """Jobs whose ranks are screened, because there are too many to examine each."""
 
+import numpy as np
 import pytest
 import zstandard
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
 from gpusleuth_controller.diagnosis.slowdown import detect
+from gpusleuth_controller.diagnosis.slowdown.locate import standing_out
 from gpusleuth_core.batches import Step
 from gpusleuth_core.findings import Cause, Phase
 from gpusleuth_core.signals import cuda, gpu, host, network, python, rdma, scheduler
@@ -43,6 +45,16 @@ def test_a_neighbour_on_every_node_is_not_blamed_on_the_worst_of_them(learned):
     for rank in job.ranks:
         rank.neighbour = 0.4 if rank.node == "node-0" else 0.42
     assert verdict(job.feed(diagnoser, 5)) == (Cause.CPU_INTERFERENCE, None, None)
+
+
+@pytest.mark.parametrize("size", [8, 100_000])
+def test_a_rank_stands_out_only_beyond_the_scatter_of_its_peers(size):
+    scatter = np.resize([0.0, 0.0, -0.06, 0.0, -0.06, 0.0, -0.05, -0.01], size)
+    during, growth = np.full(size, 0.12), scatter.copy()
+    growth[1] = 0.04
+    assert standing_out(during, growth, lost_per_step=0.07) == []
+    growth[scatter < 0] /= 100
+    assert standing_out(during, growth, lost_per_step=0.07) == [1]
 
 
 def test_a_pipeline_is_known_as_one_although_its_first_calls_are_collectives():

@@ -15,9 +15,8 @@ from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth, culprit_in
 from gpusleuth_controller.diagnosis.history.trails import Ranks
 from gpusleuth_controller.diagnosis.slowdown.devices import Devices, devices_of
 from gpusleuth_controller.diagnosis.slowdown.links import SETTLED_SECONDS
-from gpusleuth_controller.diagnosis.slowdown.locate import FEW_RANKS
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
-from gpusleuth_controller.diagnosis.slowdown.shortlist import shortlist
+from gpusleuth_controller.diagnosis.slowdown.shortlist import FEW_RANKS, shortlist
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Slowdown
 from gpusleuth_core.findings import Alternative, Cause, Culprit
 from gpusleuth_core.plugins import modules_in

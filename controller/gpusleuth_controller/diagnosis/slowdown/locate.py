@@ -20,7 +20,6 @@ from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATIO
 Times = NDArray[np.floating]  # By rank, and NaN where it is not known.
 
 _ENOUGH_WINDOWS = 16
-FEW_RANKS = 32
 
 
 def own_times(ranks: Ranks, kind: int, spans: Spans) -> Times:
@@ -66,7 +65,7 @@ def growth_of(during: Times, before: Times | None) -> Times:
 
 def _by_chance(growth: Times) -> float:
     """How far the unluckiest of so many healthy ranks may lie above the typical one."""
-    typical = np.median(growth)
+    typical = np.partition(growth, (middle := (len(growth) - 1) // 2))[middle]
     # From below, so that however many ranks are slowed, they do not count as noise.
     deviation = float(np.median(typical - growth[growth <= typical]))
     tail = math.sqrt(2 * math.log(len(growth) * thresholds.ODDS_AGAINST_CHANCE))
@@ -78,8 +77,7 @@ def standing_out(during: Times, growth: Times, lost_per_step: float) -> list[int
     if not (known := np.flatnonzero(np.isfinite(growth))).size:
         return []
     during, growth = during[known], growth[known]
-    # Among a few, a deviation cannot be told from a second fault.
-    chance = _by_chance(growth) if len(known) > FEW_RANKS else 0.0
+    chance = _by_chance(growth)
     # A rank with time to spare delays nobody, however much slower it has become.
     growth = np.where(during >= thresholds.CRITICAL_PATH * during.max(), growth, 0)
     others = np.delete(growth, growth.argmax())

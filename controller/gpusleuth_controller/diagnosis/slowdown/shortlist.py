@@ -18,7 +18,6 @@ from gpusleuth_controller.diagnosis.history.trails import Ranks, Trail
 from gpusleuth_controller.diagnosis.history.windows import WINDOW_SECONDS
 from gpusleuth_controller.diagnosis.slowdown.devices import Devices
 from gpusleuth_controller.diagnosis.slowdown.locate import (
-    FEW_RANKS,
     Times,
     growth_of,
     own_times,
@@ -30,6 +29,7 @@ from gpusleuth_core.columns.indicators import CONGESTION
 from gpusleuth_core.findings import Culprit
 from gpusleuth_core.signals import network, scheduler
 
+FEW_RANKS = 32  # Among more, some always have a trouble that delays nothing.
 _MOST_SUSPECTS = 8
 _MOST_LEADS = 16
 _RUNNERS_UP, _SAMPLED, _PEERS = 3, 4, 8
