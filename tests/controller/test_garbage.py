@@ -7,7 +7,7 @@ from functools import partial
 
 from gpusleuth_controller import garbage
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from support.feeding import feed
 from support.services import running
 from support.simulated_job import JOB, SimulatedJob
@@ -15,7 +15,7 @@ from support.waiting import eventually
 
 
 def trails():
-    return sum(type(each) is Trail for each in gc.get_objects())
+    return sum(type(each) is RankHistory for each in gc.get_objects())
 
 
 def test_an_ended_jobs_ranks_are_freed_although_nothing_else_prompts_a_collection():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_core.timelines import PHASES
 
 COLUMNS = 96
@@ -33,16 +33,16 @@ class RunHistory:
             lambda: np.zeros((COLUMNS, len(_FIELDS)), np.float32)
         )
 
-    def add(self, trails: list[Trail], at: float) -> None:
+    def add(self, ranks: list[RankHistory], at: float) -> None:
         """Their latest windows."""
         self.start = self.start or at
         while at - self.start >= COLUMNS * self.width:
             self._halve()
         column = max(int((at - self.start) / self.width), 0)
         self.columns = max(self.columns, column + 1)
-        for trail in (trail for trail in trails if trail.has_stepped):
-            row, number = trail.latest.row, trail.culprit.rank
-            key = RankKey(trail.pid if number is None else number, trail.node, number is None)
+        for rank in (rank for rank in ranks if rank.has_stepped):
+            row, number = rank.latest.row, rank.culprit.rank
+            key = RankKey(rank.pid if number is None else number, rank.node, number is None)
             self._cells[key][column] += [getattr(row, name) for name in _FIELDS]
 
     def _halve(self) -> None:

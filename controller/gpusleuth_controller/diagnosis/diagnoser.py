@@ -12,16 +12,10 @@ from typing import NamedTuple, Self
 import msgspec
 
 from gpusleuth_controller.diagnosis.efficiency.sampling import SampledRanks
-from gpusleuth_controller.diagnosis.efficiency.watch import EfficiencyWatch
-from gpusleuth_controller.diagnosis.hangs.lone import LoneWatches
-from gpusleuth_controller.diagnosis.hangs.watch import ENDED, UNWATCHED, HangWatch
-from gpusleuth_controller.diagnosis.hardware.memory_growth import MemoryWatch
-from gpusleuth_controller.diagnosis.hardware.watch import HardwareWatch
-from gpusleuth_controller.diagnosis.history.clocks import Clocks
+from gpusleuth_controller.diagnosis.hangs.watch import ENDED, UNWATCHED
 from gpusleuth_controller.diagnosis.history.membership import TOGETHER, Membership, cohort_key
-from gpusleuth_controller.diagnosis.history.trails import Node, Ranks, Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.ranks import Node, RankHistory, Ranks
 from gpusleuth_controller.diagnosis.history.windows import Spans
-from gpusleuth_controller.diagnosis.kernels.live.watch import KernelWatch
 from gpusleuth_controller.diagnosis.migration import STATE_VERSION, upgraded
 from gpusleuth_controller.diagnosis.paces import paces_later
 from gpusleuth_controller.diagnosis.slowdown import baseline
@@ -32,13 +26,13 @@ from gpusleuth_controller.diagnosis.slowdown.baseline import (
 )
 from gpusleuth_controller.diagnosis.slowdown.cohorts import Cohort
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample, Sampler
+from gpusleuth_controller.diagnosis.state import State
+from gpusleuth_controller.diagnosis.stops import Stops
 from gpusleuth_controller.diagnosis.thresholds import HISTORY_SECONDS, SENSITIVITIES
-from gpusleuth_controller.diagnosis.timelines.builder import Timelines
 from gpusleuth_controller.diagnosis.timelines.timeline_rows import MOST_READ, representatives
-from gpusleuth_controller.diagnosis.tuning import Muting
 from gpusleuth_core.batches import SECOND_NS, Batch, JobId
 from gpusleuth_core.disruptions import Disruption
-from gpusleuth_core.findings import RECOVERY, Cause, Culprit, Ending, Finding, Phase, Severity
+from gpusleuth_core.findings import RECOVERY, Cause, Culprit, Ending, Finding, Phase
 from gpusleuth_core.paces import RankPace
 from gpusleuth_core.summaries import Summary
 
@@ -56,22 +50,6 @@ class Coverage(NamedTuple):
     model_ready: bool
 
 
-class _State(msgspec.Struct):
-    version: int
-    clocks: Clocks
-    cohorts: dict[str, Cohort]
-    hang: HangWatch
-    hardware: HardwareWatch
-    kernels: KernelWatch
-    muting: Muting = msgspec.field(default_factory=Muting)
-    timelines: Timelines = msgspec.field(default_factory=Timelines)
-    loss: HangWatch | None = None  # Of all its nodes at once.
-    aliases: dict[str, str] = {}  # The names by which users know some findings, by their own.
-    lone: LoneWatches = msgspec.field(default_factory=LoneWatches)
-    memory: MemoryWatch = msgspec.field(default_factory=MemoryWatch)
-    efficiency: EfficiencyWatch = msgspec.field(default_factory=EfficiencyWatch)
-
-
 def _present(findings: Iterable[Finding | None]) -> list[Finding]:
     return [finding for finding in findings if finding]
 
@@ -81,30 +59,27 @@ def _ending(*cohorts: Cohort | None) -> Ending:
 
 
 class Diagnoser:
-    def __init__(self, job: JobId) -> None:
+    def __init__(self, job: JobId, state: State | None = None) -> None:
         self.job = job
-        self._state = _State(
-            STATE_VERSION, Clocks(), {}, HangWatch(job), HardwareWatch(job), KernelWatch(job)
-        )
-        self._membership = Membership()
-        self._samplers: defaultdict[str, Sampler] = defaultdict(Sampler)
-        self._sampled = SampledRanks()
-        self._ticked_at = self._heard_until = 0.0
-        self._troubled: set[str] = set()  # Nodes on which a rank has stalled or ended.
-        self._disruptions: Sequence[Disruption] = ()
+        self._begin(state or State.new(job))
         self.tune()
+
+    def _begin(self, state: State) -> None:
+        self._state, self._membership = state, Membership()
+        self._stops = Stops(state, self._membership)
+        self._samplers: defaultdict[str, Sampler] = defaultdict(Sampler)
+        self._sampled, self._ticked_at = SampledRanks(), 0.0
 
     @classmethod
     def restore(cls, job: JobId, data: bytes) -> Self:
         """Raises ValueError for anything but a snapshot."""
-        diagnoser = cls(job)
         try:
-            diagnoser._state = msgspec.msgpack.decode(upgraded(data), type=_State)
+            state = msgspec.msgpack.decode(upgraded(data), type=State)
         except msgspec.DecodeError as error:
             raise ValueError(f"not a snapshot of a diagnosis: {error}") from error
-        if diagnoser._state.version != STATE_VERSION:
-            raise ValueError(f"a snapshot of unknown version {diagnoser._state.version}")
-        return diagnoser
+        if state.version != STATE_VERSION:
+            raise ValueError(f"a snapshot of unknown version {state.version}")
+        return cls(job, state)
 
     def snapshot(self) -> bytes:
         """The models and open incidents. The last seconds' raw signals are left out."""
@@ -164,26 +139,26 @@ class Diagnoser:
 
     def note_disruptions(self, disruptions: Sequence[Disruption]) -> None:
         """What the cluster says now. It is not part of a snapshot either."""
-        self._disruptions = disruptions
+        self._stops.disruptions = disruptions
 
-    def ranks(self) -> list[Trail]:
-        return [*self._membership.present(), *self._membership.departed]
+    def ranks(self) -> list[RankHistory]:
+        return self._membership.known()
 
     @property
     def size(self) -> int:
         """The bytes of the batches that it holds."""
         return self._membership.history.size
 
-    def shown(self, culprit: Culprit) -> tuple[Sequence[Trail], int]:
+    def shown(self, culprit: Culprit) -> tuple[Sequence[RankHistory], int]:
         """The ranks that are worth showing beside this culprit, and how many the job has."""
         membership = self._membership
         if membership.count_together <= MOST_READ or membership.stepping()[0].member.rank is None:
             return self.ranks(), 0
-        some = representatives(membership.stepping(), culprit, self._heard_until)
-        gone = [trail for trail in membership.departed if trail.node == culprit.node]
+        some = representatives(membership.stepping(), culprit, self._membership.heard_until)
+        gone = [rank for rank in membership.departed if rank.node == culprit.node]
         return [*some, *gone], membership.count
 
-    def ranks_on(self, node: str) -> list[Trail]:
+    def ranks_on(self, node: str) -> list[RankHistory]:
         return self._membership.on(node)
 
     def summary(self, *, is_settled: bool = False) -> Summary:
@@ -258,15 +233,7 @@ class Diagnoser:
     def recall(self, batches: Iterable[Batch]) -> None:
         """Takes the raw signals back from batches that were fed before the snapshot."""
         for batch, offset in self._state.clocks.already_fed(batches):
-            self._file(batch, offset, batch.end_ns / SECOND_NS + offset)
-
-    def _file(self, batch: Batch, offset: float, now: float) -> Node:
-        node = self._membership.file(batch, offset, now)
-        if node.latest.end > self._heard_until:
-            self._heard_until = node.latest.end
-        if node.is_troubled or self._troubled:
-            (self._troubled.add if node.is_troubled else self._troubled.discard)(node.name)
-        return node
+            self._membership.file(batch, offset, batch.end_ns / SECOND_NS + offset)
 
     def excuse_silence(self, batch: Batch, now: float) -> None:
         """Before the batch that ends it is fed. If its agent has restarted, it wasn't the job's."""
@@ -282,21 +249,21 @@ class Diagnoser:
         if state.clocks.have_parted and not self._incidents():
             self._learn_anew()
             return self.feed(batch, now)
-        node, changed = self._file(batch, offset, now), list[Finding]()
+        node, changed = self._membership.file(batch, offset, now), list[Finding]()
         # Each test keeps a healthy batch from a look at its single ranks.
         if batch.has_news or node.name in state.hardware.stuck:
             changed += state.hardware.look(node, now)
         if node.is_troubled or batch.memory:
             changed += state.memory.look(self.job, node, batch.memory, now)
-        changed += self._follow_movement(node, now)
+        changed += self._stops.follow_movement(node, now)
         if node.is_troubled or state.lone.by_rank:
-            changed += self._follow_lone_ranks(node, now)
+            changed += self._stops.follow_lone_ranks(node, now)
         if node.has_stepped:
             changed += self._follow_pace(node, now)
         if node.latest.states.has_kernels:
             changed += self._follow_kernels(node, now)
         changed += self._follow_efficiency(node, now)
-        self._follow_ends(node)
+        self._stops.follow_ends(node)
         changed = self._to_publish(changed, now) if changed else changed
         return changed if 0 <= now - self._ticked_at < _TICK_INTERVAL else changed + self.tick(now)
 
@@ -306,7 +273,11 @@ class Diagnoser:
         if abs(now - self._ticked_at) < interval:
             return []
         self._ticked_at, state = now, self._state
-        changed = [*self._look_for_hangs(now), *state.hardware.resolve_quiet(now), *self._lost(now)]
+        changed = [
+            *self._stops.look(now),
+            *state.hardware.resolve_quiet(now),
+            *self._stops.look_for_loss(now),
+        ]
         for cohort in [c for c in state.cohorts.values() if now - c.heard_at > _COHORT_SILENCE]:
             changed += state.kernels.merge(cohort.close(now, _ending(cohort)))
             if cohort.key == TOGETHER:  # It stays, so that a restart keeps the model.
@@ -329,22 +300,12 @@ class Diagnoser:
 
     def look_for_loss(self, now: float) -> list[Finding]:
         """Lets no time pass, for a silent job whose agents' backlog may yet come."""
-        return self._to_publish(self._lost(now), now)
-
-    def _lost(self, now: float) -> list[Finding]:
-        state = self._state
-        if not (state.loss or self._disruptions) or (state.hang.finding and not state.loss):
-            return []
-        watch = state.loss or HangWatch(self.job, key="loss")
-        ranks = [*self._membership.present(), *self._membership.unheard()]
-        changed = watch.look_for_loss(ranks, self._disruptions, now)
-        state.loss = watch if watch.finding else None
-        return changed
+        return self._to_publish(self._stops.look_for_loss(now), now)
 
     def finish(self, now: float) -> list[Finding]:
         state = self._state
         ending = _ending(*state.cohorts.values())
-        changed = [*self._look_for_hangs(now, is_over=True), *state.hang.close(now, ending)]
+        changed = [*self._stops.look(now, is_over=True), *state.hang.close(now, ending)]
         for cohort in state.cohorts.values():
             if cohort.incident:
                 own = RECOVERY if cohort.incident.quiet_samples else _ending(cohort)
@@ -357,16 +318,10 @@ class Diagnoser:
 
     def _learn_anew(self) -> None:
         """The receiver's clock has jumped ahead of every time that is remembered."""
-        fresh = Diagnoser(self.job)
-        fresh._state.hardware = self._state.hardware
-        fresh._state.efficiency = self._state.efficiency
-        fresh._state.muting, fresh._state.aliases = self._state.muting, self._state.aliases
-        self._state, self._membership, self._samplers = (
-            fresh._state,
-            fresh._membership,
-            fresh._samplers,
-        )
-        self._sampled, self._troubled, self._heard_until = fresh._sampled, set(), 0.0
+        fresh, old = State.new(self.job), self._state
+        fresh.hardware, fresh.efficiency = old.hardware, old.efficiency
+        fresh.muting, fresh.aliases = old.muting, old.aliases
+        self._begin(fresh)
 
     def _slowdowns(self) -> list[Finding]:
         return [c.incident.finding for c in self._state.cohorts.values() if c.incident]
@@ -384,65 +339,15 @@ class Diagnoser:
 
     def _follow_kernels(self, node: Node, now: float) -> list[Finding]:
         changed, ranks = [], self._membership.present()
-        for trail in (t for t in node.trails if node.latest.states.has_kernels >> t.position & 1):
-            changed += self._state.kernels.look(trail, ranks, self._slowdowns(), now)
-        return changed
-
-    def _cohort(self, key: str, now: float) -> Cohort:
-        if key not in self._state.cohorts:
-            self._state.cohorts[key] = Cohort(self.job, key, heard_at=now)
-        return self._state.cohorts[key]
-
-    def _follow_ends(self, node: Node) -> None:
-        cohorts = self._state.cohorts
-        together = cohorts.get(TOGETHER)
-        if not (node.is_troubled or node.lone or (together and together.has_ended)):
-            return
-        for trail in node.trails:
-            if cohort := together if trail.has_peers else cohorts.get(cohort_key(trail)):
-                cohort.has_ended = trail.has_exited or (cohort.has_ended and not trail.latest.kind)
-                if trail.has_exited and trail.has_peers:
-                    return
-
-    def _follow_movement(self, node: Node, now: float) -> list[Finding]:
-        part, hang, together = node.latest, self._state.hang, node.communicates
-        at = part.end if part.states.moved & together else 0.0
-        if node.is_troubled:  # Then a rank may tell of a time before it was first heard.
-            peers = [trail for trail in node.trails if trail.has_peers]
-            together = sum(1 << trail.position for trail in peers)
-            at = max([at, *(trail.progress.moved_at for trail in peers)])
-        if not together:
-            return self._follow_hung_ranks(now) if hang.has_ranks_in(node) else []
-        cohort, since = self._cohort(TOGETHER, now), node.followed_since
-        cohort.heard_at = now
-        if not since or (self._state.hardware.faults and self._stopping_fault()):
-            since = now  # Neither a start-up nor a failed GPU is a pause in the job's rhythm.
-        is_step, has_ended = bool(part.states.stepped & together), cohort.has_ended
-        if resolved := hang.saw_movement(at, since, is_step=is_step, now=now, has_ended=has_ended):
-            self._membership.departed.clear()
-            cohort.resume(at)
-        return resolved
-
-    def _follow_hung_ranks(self, now: float) -> list[Finding]:
-        """A new agent or worker has never seen them communicate, but does see that they exist."""
-        self._cohort(TOGETHER, now).heard_at = now
-        if self._membership.communicating():
-            return []
-        return self._state.hang.count_loss(now - self._state.hang.moved_at, now)
-
-    def _follow_lone_ranks(self, node: Node, now: float) -> list[Finding]:
-        changed = self._state.lone.follow(self.job, node, now)
-        for trail in node.trails if any(changed) else ():
-            cohort = self._state.cohorts.get(cohort_key(trail))
-            if cohort and any(each.status.culprit.pid == trail.pid for each in changed):
-                cohort.resume(trail.progress.moved_at)
+        for rank in (t for t in node.ranks if node.latest.states.has_kernels >> t.position & 1):
+            changed += self._state.kernels.look(rank, ranks, self._slowdowns(), now)
         return changed
 
     def _follow_pace(self, node: Node, now: float) -> list[Finding]:
         membership, part, changed = self._membership, node.latest, []
         for lone in [None] * bool(node.has_stepped & node.communicates) + node.lone:
             key = cohort_key(lone) if lone else TOGETHER
-            cohort, sampler = self._cohort(key, now), self._samplers[key]
+            cohort, sampler = self._state.cohort(key, now), self._samplers[key]
             cohort.heard_at = now
             sampler.add(part, 1 << lone.position if lone else node.communicates)
             for kind, sample in sampler.take(part.end, 1 if lone else membership.count_together):
@@ -453,45 +358,7 @@ class Diagnoser:
         self, cohort: Cohort, kind: int, sample: Sample, ranks: Ranks, now: float
     ) -> list[Finding]:
         if len(ranks) >= _PREPARED_FROM:
-            self._membership.history.prepare(self._heard_until)
+            self._membership.history.prepare(self._membership.heard_until)
         is_new = cohort.incident is None
         change = cohort.add(kind, sample, ranks, now, self._sensitivity)
         return self._state.kernels.merge(change, is_new=is_new) if change else []
-
-    def _look_for_hangs(self, now: float, *, is_over: bool = False) -> list[Finding]:
-        state = self._state
-        # A GPU that has failed has a finding of its own.
-        faults = (fault.finding.status for fault in state.hardware.faults.values())
-        failed = {
-            (s.culprit.node, s.culprit.pid) for s in faults if s.severity is Severity.CRITICAL
-        }
-        ranks = (
-            [t for t in self.ranks() if (t.node, t.pid) not in failed] if state.lone.by_rank else []
-        )
-        lone = state.lone.look(ranks, state.cohorts, self._disruptions, now, is_over=is_over)
-        changed = [*self._look_for_hang(now, is_over), *lone]
-        cohort = state.cohorts.get(TOGETHER)
-        if state.hang.finding and cohort and cohort.incident and cohort.incident.quiet_samples:
-            changed += state.kernels.merge(
-                cohort.close(now)
-            )  # It had let up before the job stopped.
-        return changed
-
-    def _look_for_hang(self, now: float, is_over: bool) -> list[Finding]:
-        if (cohort := self._state.cohorts.get(TOGETHER)) is None:
-            return []
-        hang, membership = self._state.hang, self._membership
-        self._troubled &= membership.nodes.keys()
-        if not (self._troubled or membership.departed or hang.may_have_stopped(self._heard_until)):
-            return []
-        ranks = membership.communicating()
-        if ranks and (fault := self._stopping_fault()):
-            seconds = hang.standstill(ranks, cohort.period)
-            return _present([self._state.hardware.count_loss(fault, seconds, gpus_of(ranks))])
-        ranks += self._membership.unheard() if ranks else ()
-        return hang.look(ranks, cohort.period, now, self._disruptions, is_over=is_over)
-
-    def _stopping_fault(self) -> str | None:
-        """Of several, the first bears the whole loss, so that none of it is counted twice."""
-        faults, follows_from = self._state.hardware.faults.items(), self._state.hang.follows_from
-        return next((key for key, fault in faults if follows_from([fault.finding.status])), None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpusleuth_controller.diagnosis.history.frames import Frame, Part
-from gpusleuth_controller.diagnosis.history.trails import Node
+from gpusleuth_controller.diagnosis.history.ranks import Node
 from gpusleuth_core.columns.rows import Row
 from gpusleuth_core.paces import RankPace, in_rank_order
 

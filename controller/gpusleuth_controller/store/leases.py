@@ -104,7 +104,7 @@ class Legacy(NamedTuple):
     healthy_at: float = inf  # If that is earlier, they are kept from then where there is room.
     has_stopped: bool = False
     read_until: bytes = b""  # Behind a batch that is held back, others may be diagnosed already.
-    # A second look may take over, whose healthy past lies before the gap or in the late batches.
+    # Reprocessing may take over, whose healthy past lies before the gap or in the late batches.
     has_gap: bool = False
     has_late_batches: bool = False
 

@@ -1,4 +1,4 @@
-"""Squares what a second look found with what users were told, so an incident keeps its name."""
+"""Squares what reprocessing found with what users were told, so an incident keeps its name."""
 
 from collections.abc import Mapping
 from math import inf

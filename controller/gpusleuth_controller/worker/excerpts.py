@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpusleuth_controller.diagnosis.history.frames import Frame
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.timelines.builder import Shown
 from gpusleuth_controller.diagnosis.timelines.timeline_rows import (
     lateness,
@@ -77,24 +77,24 @@ def _arrivals(job: JobId, parts: Iterable[_Part], until: float) -> Iterator[Arri
 
 class _Following:
     def __init__(
-        self, finding: Finding, ranks: Sequence[Trail], count: int, opened_at: float
+        self, finding: Finding, ranks: Sequence[RankHistory], count: int, opened_at: float
     ) -> None:
         self._finding, self._opened_at, self._job_ranks = finding, opened_at, count or len(ranks)
         culprit = max(suspects(finding.status.culprit, ranks), key=lateness)
-        peers = [trail for trail in names_of(ranks) if trail is not culprit]
+        peers = [rank for rank in names_of(ranks) if rank is not culprit]
         spread = peers[:: max(len(peers) // (_MOST_RANKS - 1), 1)][: _MOST_RANKS - 1]
-        self._frames = {trail: unbroken_frames(trail) for trail in (culprit, *spread)}
+        self._frames = {rank: unbroken_frames(rank) for rank in (culprit, *spread)}
 
     def extend(self) -> bool:
         """Says whether it is long enough."""
-        for trail, frames in self._frames.items():
-            if trail.heard_until > frames[-1].end:
-                frames += [frame for frame in trail.frames if frame.end > frames[-1].end]
+        for rank, frames in self._frames.items():
+            if rank.heard_until > frames[-1].end:
+                frames += [frame for frame in rank.frames if frame.end > frames[-1].end]
         end = max(frames[-1].end for frames in self._frames.values())
         return end - self._opened_at >= _FOLLOWED_SECONDS
 
     def excerpt(self) -> Excerpt:
-        parts = tuple(_Part(trail.node, tuple(frames)) for trail, frames in self._frames.items())
+        parts = tuple(_Part(rank.node, tuple(frames)) for rank, frames in self._frames.items())
         return Excerpt(self._finding, parts, self._job_ranks, self._opened_at)
 
 
@@ -116,7 +116,7 @@ class Excerpts:
                 self._following.clear()
 
     def conclude(self) -> None:
-        """When the ranks' trails are replaced, and the old ones grow no more."""
+        """When the ranks' histories are replaced, and the old ones grow no more."""
         following, self._following = self._following, {}
         if self._keep:
             for each in following.values():
@@ -138,7 +138,7 @@ class Excerpts:
         detected, (ranks, count) = finding.status.detected_at, shown(finding.status.culprit)
         if not (ranks and detected) or len(self._following) >= _MOST_FOLLOWED:
             return None
-        latest, opened_at = max(trail.heard_until for trail in ranks), seconds_of(detected)
+        latest, opened_at = max(rank.heard_until for rank in ranks), seconds_of(detected)
         # A worker that took the job over must not replace the start of an incident with its middle.
         return (
             _Following(finding, ranks, count, opened_at)

@@ -18,7 +18,12 @@ from gpusleuth_controller.store.leases import START, Lease, Legacy
 from gpusleuth_controller.store.reads import Entry, time_of
 from gpusleuth_controller.worker.excerpts import Excerpts, Keep
 from gpusleuth_controller.worker.job_view import JobView
-from gpusleuth_controller.worker.late_data import LONGEST_GAP_SECONDS, MOST_RANKS, Room, SecondLook
+from gpusleuth_controller.worker.late_data import (
+    LONGEST_GAP_SECONDS,
+    MOST_RANKS,
+    Reprocessing,
+    Room,
+)
 from gpusleuth_controller.worker.ledger import Account, Ledger
 from gpusleuth_controller.worker.reorder_buffer import LATE_SECONDS, ReorderBuffer, Timed
 from gpusleuth_controller.worker.senders import waited
@@ -113,8 +118,8 @@ class JobSession:
         # Redis's times: of the last batch, the latest told to diagnosis, and the latest withheld.
         self._arrived_at = self._clock = self._withheld_until = self._shown_at = now
         self._silence, self._backlog_at = 0.0, -inf
-        self._second_look = SecondLook(self._tally.room)
-        self._catch_up = ReorderBuffer(self._second_look.keep_late)
+        self._reprocessing = Reprocessing(self._tally.room)
+        self._reorder_buffer = ReorderBuffer(self._reprocessing.keep_late)
         self._shelved: _Shelved | None = None
 
     @property
@@ -123,7 +128,7 @@ class JobSession:
 
     @property
     def batches_held(self) -> int:
-        return len(self._catch_up)
+        return len(self._reorder_buffer)
 
     @property
     def is_calm(self) -> bool:
@@ -133,7 +138,7 @@ class JobSession:
 
     @property
     def awaits_backlog(self) -> bool:
-        return self._second_look.awaits_backlog or self._shelved is not None
+        return self._reprocessing.awaits_backlog or self._shelved is not None
 
     @property
     def may_move(self) -> bool:
@@ -142,7 +147,7 @@ class JobSession:
 
     @property
     def has_more_to_come(self) -> bool:
-        return self._catch_up.has_more_to_come
+        return self._reorder_buffer.has_more_to_come
 
     def kernel_requests(self) -> dict[str, list[int]]:
         return self._diagnoser.kernel_requests()
@@ -176,7 +181,7 @@ class JobSession:
         unhindered = self._diagnoser.end_of(batch) + waited(batch)
         if entry.arrived_at - unhindered + waited(batch) > LATE_SECONDS:
             self._backlog_at = entry.arrived_at
-        self._catch_up.recall(batch, min(entry.arrived_at, unhindered))
+        self._reorder_buffer.recall(batch, min(entry.arrived_at, unhindered))
         return batch
 
     def feed(self, entries: Iterable[Entry]) -> None:
@@ -197,7 +202,7 @@ class JobSession:
         self._arrived_at = entry.arrived_at
         batch = stored_batch(entry.data, self._summarisers)
         is_blank = self._resumed_from == START and not self._diagnoser.findings
-        if is_blank and self._catch_up.began_too_late(batch, entry.arrived_at):
+        if is_blank and self._reorder_buffer.began_too_late(batch, entry.arrived_at):
             # Time cannot go back for a diagnosis, and this one has next to nothing to lose.
             self._diagnoser = Diagnoser(self.lease.job)
             self._set_clocks(0.0)
@@ -209,9 +214,9 @@ class JobSession:
         if batch.skipped:
             self._note_skipped(batch.skipped)
         self.view.note(batch)
-        released = self._catch_up.add(batch, len(entry.data), entry.arrived_at, self.cursor)
+        released = self._reorder_buffer.add(batch, len(entry.data), entry.arrived_at, self.cursor)
         self._feed_timed(released)
-        self._look_again_if_due(entry.arrived_at)
+        self._reprocess_if_due(entry.arrived_at)
 
     def _note_skipped(self, values: int) -> None:
         self._tally.skipped_values += values
@@ -226,22 +231,22 @@ class JobSession:
         if shelved and shelved.is_resumed_at(batches[0].due):
             self._go_on_with(shelved.diagnoser, shelved.clock)
         clock = self._clock or batches[0].due
-        self._second_look.prepare(self._diagnoser, clock, self._catch_up.take_absent())
+        self._reprocessing.prepare(self._diagnoser, clock, self._reorder_buffer.take_absent())
         for due, batch in batches:
             if due - self._clock > _TICKED_SECONDS:
                 self._diagnoser.excuse_silence(batch, due)
             self._pass_withheld_time(due)
             self._clock, self._withheld_until = max(self._clock, due), 0.0
-            self._second_look.keep(due, batch)
+            self._reprocessing.keep(due, batch)
             self._diagnose(partial(self._diagnoser.feed, batch, self._clock))
 
-    def _look_again_if_due(self, now: float) -> None:
-        self._has_late_batches |= self._second_look.has_backlog
-        if self._second_look.is_due(now, self._catch_up.is_awaited):
-            self._attempt(self._look_again)
+    def _reprocess_if_due(self, now: float) -> None:
+        self._has_late_batches |= self._reprocessing.has_backlog
+        if self._reprocessing.is_due(now, self._reorder_buffer.is_awaited):
+            self._attempt(self._reprocess)
 
-    def _look_again(self) -> None:
-        if outcome := self._second_look.take(self._attempt):
+    def _reprocess(self) -> None:
+        if outcome := self._reprocessing.take(self._attempt):
             diagnoser, clock, news = outcome
             self._go_on_with(diagnoser, clock)
             self._diagnose(lambda: news)
@@ -255,20 +260,20 @@ class JobSession:
             self._shelved = _Shelved(deepcopy(self._diagnoser), self._clock, now)
 
     def _note_position(self) -> None:
-        self._diagnosed_until = self._catch_up.cursor or self.cursor
+        self._diagnosed_until = self._reorder_buffer.cursor or self.cursor
 
     def tick(self, now: float) -> None:
         """For a job that has been silent until `now`."""
         self._recall()
-        self._feed_timed(self._catch_up.release(now))
-        self._look_again_if_due(now)
+        self._feed_timed(self._reorder_buffer.release(now))
+        self._reprocess_if_due(now)
         self._note_position()
         silence = self._silence = max(now - self._arrived_at, 0)
         self._is_unheard = silence > _UNCOVERED_SECONDS
         if self.batches_held:
             return
-        if self._catch_up.newest > -inf:  # A job that was running late is no less late now.
-            now = min(now, self._catch_up.newest + silence)
+        if self._reorder_buffer.newest > -inf:  # A job that was running late is no less late now.
+            now = min(now, self._reorder_buffer.newest + silence)
         self._withheld_until = now
         if self._is_unheard:
             self._diagnose(partial(self._diagnoser.look_for_loss, now))
@@ -293,9 +298,9 @@ class JobSession:
         self._diagnose(partial(self._diagnoser.tick, self._clock))
 
     def finish(self, now: float) -> None:
-        self._feed_timed(self._catch_up.release(inf))
-        if not self._second_look.outlasts_the_job(self._clock):
-            self._attempt(self._look_again)
+        self._feed_timed(self._reorder_buffer.release(inf))
+        if not self._reprocessing.outlasts_the_job(self._clock):
+            self._attempt(self._reprocess)
         self._note_position()
         if self.is_cut_off and self.has_more_to_come:
             self._shelve(now)
@@ -304,7 +309,7 @@ class JobSession:
 
     def hand_over(self) -> None:
         """Saves all that a successor could not work out for itself."""
-        self._attempt(self._look_again)
+        self._attempt(self._reprocess)
         self.save()
 
     def update_progress(self) -> None:
@@ -323,7 +328,7 @@ class JobSession:
             for finding in (findings := step()):
                 self._unsaved[finding.name] = msgspec.json.encode(finding.resource())
                 self.account.note(finding)
-            self._second_look.note(findings)
+            self._reprocessing.note(findings)
             self._excerpts.follow(findings, self._diagnoser.shown)
 
         self._attempt(keep_findings)
@@ -354,7 +359,7 @@ class JobSession:
             needed_from,
             diagnoser.has_stopped,
             self.cursor,
-            has_gap=self._second_look.is_pending,
+            has_gap=self._reprocessing.is_pending,
             has_late_batches=self._has_late_batches,
         )
         saved = snapshot, self._diagnosed_until, active, self._unsaved, self.ranks

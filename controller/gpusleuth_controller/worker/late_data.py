@@ -1,4 +1,4 @@
-"""Diagnoses a stretch of a job again, once a node that was missing has sent its backlog.
+"""Diagnoses part of a job again, once a node that was missing has sent its backlog.
 
 A job cannot wait for minutes for one agent, so its diagnosis goes on without that node, and may
 miss the culprit. A copy of the diagnosis is left where the gap began, with every batch since. If
@@ -81,7 +81,7 @@ class Room:
         return sum(sizes) > self._size and gap.size >= max(sizes)
 
 
-class SecondLook:
+class Reprocessing:
     def __init__(self, room: Room) -> None:
         self._room = room
         self._gap: _Gap | None = None

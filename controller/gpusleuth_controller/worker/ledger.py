@@ -69,7 +69,7 @@ class Account:
         """Had the save failed, the job's next holder would have found the same again."""
         changed, self._unsaved = self._unsaved, {}
         for name, status in changed.items():
-            is_repeat = name in self._counted and name not in self.open  # A second look's.
+            is_repeat = name in self._counted and name not in self.open  # Reprocessed.
             counted = self._counted.pop(name, 0)
             seconds = max(_lost(status) - counted, 0)  # An estimate can shrink; a counter cannot.
             self._counted[name] = counted + seconds

@@ -5,7 +5,7 @@ frozen or overloaded replica some run late while the others go on. Diagnosed as 
 would be compared with peers from another time, or judged without the culprit. So a batch is held
 until every node has nearly reached its time, and then goes to diagnosis as of when it was due.
 
-A node that stays away is waited for only once. A later backlog is for a second look.
+A node that stays away is waited for only once. A later backlog is reprocessed.
 """
 
 import heapq

@@ -91,7 +91,7 @@ class Ledger(msgspec.Struct):
             parts = _gpu_parts(period, host, losses)
             _add(self.gpu, parts, counted)
             computing = parts["compute"]
-            is_known = not period.trails[0].communicates or in_collectives(period) is not None
+            is_known = not period.ranks[0].communicates or in_collectives(period) is not None
             self.note = "" if is_known else _NO_WAITS
         # A step that holds a hang did no more than any other.
         needed = mean(np.minimum(period.lengths, _HANG * period.usual)) / (slowed or 1)

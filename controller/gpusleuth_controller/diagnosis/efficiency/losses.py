@@ -97,12 +97,12 @@ def _own_times(period: Period) -> Floats | None:
         own = period.busy - period.wait - period.data - period.gc
         return np.asarray(own[:, period.is_plain])
     count = min(len(rows.works) for rows in period.rows)
-    if count < (_FEWEST_OF_A_STAGE if period.trails[0].is_stage else _FEWEST_WORKS):
+    if count < (_FEWEST_OF_A_STAGE if period.ranks[0].is_stage else _FEWEST_WORKS):
         return None
     # Ranks' products are counted in different steps, but any pairing is as uneven as the real one.
     works = np.array([rows.works[-count:] for rows in period.rows], float)
     busy = mean(period.lengths[period.is_plain]) * (period.utilization or 1)
-    if not period.trails[0].is_stage:
+    if not period.ranks[0].is_stage:
         return np.asarray(works * busy / _latest(works))
     passes, stages = max(period.rows[0].backward_passes, 1), _stages(period)
     whole = sum(mean(works[group.members]) for group in stages) + (passes - 1) * _latest(works)
@@ -111,13 +111,13 @@ def _own_times(period: Period) -> Floats | None:
 
 def _stages(period: Period) -> list[Group]:
     members: dict[object, list[int]] = {}
-    for position, trail in enumerate(period.trails):
-        members.setdefault(stage_of(trail), []).append(position)
+    for position, rank in enumerate(period.ranks):
+        members.setdefault(stage_of(rank), []).append(position)
     return [Group(None, np.array(positions)) for positions in members.values()]
 
 
 def _timings(period: Period, own: Floats, groups: list[Group]) -> Timings:
-    numbers = [trail.number for trail in period.trails]
+    numbers = [rank.number for rank in period.ranks]
     lengths = np.full(own.shape[1], mean(period.lengths[period.is_plain]))
     passes = max(rows.backward_passes for rows in period.rows)
     return timings_of(numbers, groups, own, np.ones_like(own), lengths, passes)
@@ -157,7 +157,7 @@ def _imbalance(period: Period) -> Losses:
     own = _own_times(period) if len(period.rows) > 1 else None
     if own is None or not np.isfinite(own).any():
         return {}
-    is_piped = any(trail.is_stage for trail in period.trails)
+    is_piped = any(rank.is_stage for rank in period.ranks)
     return (_long_stage if is_piped else _turns)(period, own)
 
 
@@ -206,7 +206,7 @@ def waits_for_peers(period: Period, losses: Losses) -> float:
 
 
 def _exposed(period: Period, losses: Losses) -> Losses:
-    if not (exposed := in_collectives(period)) or any(t.is_stage for t in period.trails):
+    if not (exposed := in_collectives(period)) or any(t.is_stage for t in period.ranks):
         return {}
     computing = (period.utilization or 0) - exposed
     # Communication holds up every GPU. What one of them is spared, the others wait for it.

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpusleuth_controller.diagnosis.efficiency.rows import WINDOW_FIELDS, RankRows, StepRow
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.tables.timings import Floats, Integers
 from gpusleuth_core.batches import Step
 
@@ -97,10 +97,15 @@ def _saves(windows: Mapping[str, Floats]) -> Mask:
 
 class Period:
     def __init__(
-        self, rows: Mapping[Trail, RankRows], kind: int, start: float, end: float, usual: float
+        self,
+        rows: Mapping[RankHistory, RankRows],
+        kind: int,
+        start: float,
+        end: float,
+        usual: float,
     ) -> None:
         """The lead comes first. `usual` is the job's median step, where that is known."""
-        self.trails, self.rows, self.kind = list(rows), list(rows.values()), kind
+        self.ranks, self.rows, self.kind = list(rows), list(rows.values()), kind
         self.start, self.end, self.seconds = start, end, end - start
         self.lead_steps = self.rows[0].steps_until(end)
         self._lead = _steps_of(self.rows[0], kind, end)
@@ -167,7 +172,7 @@ class Period:
     @cached_property
     def is_on_gpus(self) -> bool:
         """Then its hosts' times say little, because they run ahead and spin."""
-        has_groups = any(trail.latest.rest.groups for trail in self.trails[:1])
+        has_groups = any(rank.latest.rest.groups for rank in self.ranks[:1])
         return self.utilization is not None or has_groups or self.rate("blocked") > _IN_USE
 
     @cached_property

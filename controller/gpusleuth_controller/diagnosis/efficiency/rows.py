@@ -9,8 +9,8 @@ import numpy as np
 
 from gpusleuth_controller.diagnosis.groups.rows import group_of
 from gpusleuth_controller.diagnosis.history.frames import Frame, Part, unless_damaged
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.history.time_ranges import TICK
-from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.tables.timings import Floats
 from gpusleuth_core.batches import Step
 from gpusleuth_core.columns import steps
@@ -85,11 +85,11 @@ class RankRows:
         self.levels: dict[str, float] = {}
         self.backward_passes = 0
 
-    def read(self, trail: Trail) -> None:
+    def read(self, rank: RankHistory) -> None:
         parts, self.unread = tuple(self.unread), []
         if not parts:
             return
-        table, column = _table(parts), trail.home.columns[trail.position]
+        table, column = _table(parts), rank.home.columns[rank.position]
         windows, own = table.windows[table.window_ranks == column], table.step_ranks == column
         self.windows = np.concatenate([self.windows[-_MOST_WINDOWS:], windows])
         self._add_steps(table.steps[own])
@@ -97,7 +97,7 @@ class RankRows:
             if (highest := np.fmax.reduce(self.windows[:, WINDOW_FIELDS.index(field)])) >= 0:
                 self.levels[signal.name] = float(highest)
         for number in np.flatnonzero(windows[:, WINDOW_FIELDS.index("gc")] > _LEAST_GC):
-            self._add_gc(Frame.of(parts[number], parts[number].roster.positions[trail.pid]))
+            self._add_gc(Frame.of(parts[number], parts[number].roster.positions[rank.pid]))
 
     def _add_steps(self, table: Floats) -> None:
         self.steps = np.concatenate([self.steps, table[:, :-2]])
@@ -123,11 +123,11 @@ class RankRows:
         del self.works[:-_WORKS_KEPT]
 
 
-def stage_of(trail: Trail) -> object:
+def stage_of(rank: RankHistory) -> object:
     """Ranks for which this is equal do the same work: they share a group that only reduces."""
-    world = trail.member.world_size
-    groups = [group_of(each) for each in trail.progress.groups if not each.has_peer_to_peer]
+    world = rank.member.world_size
+    groups = [group_of(each) for each in rank.progress.groups if not each.has_peer_to_peer]
     parts: Sequence[tuple[int, tuple[str, int]]] = [
         (len(group.members), group.key) for group in groups if 1 < len(group.members) < world
     ]
-    return max(parts)[1] if parts else trail
+    return max(parts)[1] if parts else rank

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from gpusleuth_controller.diagnosis.efficiency.periods import Period
 from gpusleuth_controller.diagnosis.efficiency.rows import RankRows, StepRow
-from gpusleuth_controller.diagnosis.history.trails import Node, Trail
+from gpusleuth_controller.diagnosis.history.ranks import Node, RankHistory
 from gpusleuth_core.batches import Step
 
 _MOST_RANKS = 32
@@ -15,9 +15,9 @@ _END = StepRow._fields.index("end")
 _LONGEST_REST, _LONGEST_EVALUATION_GAP = 6.0, 1800.0
 
 
-def _is_sampled(trail: Trail) -> bool:
+def _is_sampled(rank: RankHistory) -> bool:
     """An odd stride meets every place in a node and in a tensor-parallel group."""
-    return not trail.number % (-(-trail.member.world_size // _MOST_RANKS) | 1)
+    return not rank.number % (-(-rank.member.world_size // _MOST_RANKS) | 1)
 
 
 def _is_break(earlier: StepRow, later: StepRow) -> bool:
@@ -26,15 +26,15 @@ def _is_break(earlier: StepRow, later: StepRow) -> bool:
     return gap > _LONGEST_REST and (earlier.kind == later.kind or gap > _LONGEST_EVALUATION_GAP)
 
 
-def _precedence(trail: Trail) -> tuple[bool, int, str, int]:
-    return not trail.communicates, trail.number, trail.node, trail.pid
+def _precedence(rank: RankHistory) -> tuple[bool, int, str, int]:
+    return not rank.communicates, rank.number, rank.node, rank.pid
 
 
 class SampledRanks:
     """It is not part of a snapshot."""
 
     def __init__(self) -> None:
-        self._rows: dict[Trail, RankRows] = {}
+        self._rows: dict[RankHistory, RankRows] = {}
         self._start = 0.0  # Of the period under way.
         self._tried_at = 0.0
         self._last: StepRow | None = None
@@ -42,21 +42,21 @@ class SampledRanks:
 
     def add(self, node: Node) -> None:
         if node.sampled is None:
-            node.sampled = list(filter(_is_sampled, node.trails))
-        for trail in node.sampled:
-            rows = self._rows.get(trail)
-            if rows is None and trail.has_stepped:
-                rows = self._make_room(trail)
+            node.sampled = list(filter(_is_sampled, node.ranks))
+        for rank in node.sampled:
+            rows = self._rows.get(rank)
+            if rows is None and rank.has_stepped:
+                rows = self._make_room(rank)
             if rows is not None:
                 rows.unread.append(node.latest)
 
-    def _make_room(self, trail: Trail) -> RankRows | None:
+    def _make_room(self, rank: RankHistory) -> RankRows | None:
         if len(self._rows) >= _MOST_RANKS:
             stalest = min(self._rows, key=lambda each: each.heard_at)
-            if trail.heard_at - stalest.heard_at < _SILENCE:
+            if rank.heard_at - stalest.heard_at < _SILENCE:
                 return None
             del self._rows[stalest]
-        return self._rows.setdefault(trail, RankRows())
+        return self._rows.setdefault(rank, RankRows())
 
     def period(self, at: float, seconds: float, kind: int, usual: float) -> Period | None:
         """The next one, once it is that long. With no `seconds`, all that there is."""
@@ -68,14 +68,14 @@ class SampledRanks:
             at - _LATE_SECONDS * bool(seconds),
             at if seconds else self._tried_at,
         )
-        for trail, rows in self._rows.items():
-            rows.read(trail)
+        for rank, rows in self._rows.items():
+            rows.read(rank)
         stepping = [t for t, rows in self._rows.items() if (rows.steps[:1, _END] <= until).any()]
         if not stepping:
             return None
         # A rank that has gone must not lead, or the job's time would stop with its steps.
-        latest = max(trail.heard_at for trail in stepping)
-        stepping.sort(key=lambda trail: (latest - trail.heard_at > 2, _precedence(trail)))
+        latest = max(rank.heard_at for rank in stepping)
+        stepping.sort(key=lambda rank: (latest - rank.heard_at > 2, _precedence(rank)))
         steps = self._rows[stepping[0]].steps_until(until)
         breaks = [n for n, pair in enumerate(pairwise(steps), 1) if _is_break(*pair)]
         steps = steps[: min(breaks, default=None)]
@@ -87,12 +87,12 @@ class SampledRanks:
         kinds = [int(step.kind) for step in steps if step.kind != Step.INFERENCE]
         ranks = [t for t in stepping if t.communicates and stepping[0].communicates] or stepping[:1]
         kind = max(set(kinds), key=kinds.count) if kinds else kind or Step.INFERENCE
-        return Period({trail: self._rows[trail] for trail in ranks}, kind, start, end, usual)
+        return Period({rank: self._rows[rank] for rank in ranks}, kind, start, end, usual)
 
     def advance(self, period: Period) -> None:
         self._last = period.lead_steps[-1]
         self._start = end = period.end
-        for trail, rows in list(self._rows.items()):
+        for rank, rows in list(self._rows.items()):
             rows.forget(end)
-            if not rows.windows.size and end - trail.heard_until > _SILENCE:
-                del self._rows[trail]
+            if not rows.windows.size and end - rank.heard_until > _SILENCE:
+                del self._rows[rank]

@@ -17,8 +17,8 @@ from gpusleuth_controller.diagnosis.hangs.reasons import (
     names,
 )
 from gpusleuth_controller.diagnosis.hangs.stuck_gpu import odd_gpu
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.slowdown.links import had_traffic
 from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.findings import Cause
@@ -32,51 +32,52 @@ _RUN_AHEAD = 3.0  # And before a host has filled its GPU's queue.
 _STUCK = "every rank waits in a collective that cannot complete"
 
 
-def _before(trail: Trail, since: float) -> TimeRange:
-    return TimeRange(trail, 0, since - _LEAD, kind=0)
+def _before(rank: RankHistory, since: float) -> TimeRange:
+    return TimeRange(rank, 0, since - _LEAD, kind=0)
 
 
-def _downed_link(trail: Trail, since: float) -> str | None:
-    first = since - _LEAD - _RUN_AHEAD * bool(trail.progress.groups)
+def _downed_link(rank: RankHistory, since: float) -> str | None:
+    first = since - _LEAD - _RUN_AHEAD * bool(rank.progress.groups)
     changes = sorted(
         (at, event.subject)
         for signal in (rdma.PORT_CHANGE, network.LINK_CHANGE)
-        for at, event in trail.events(signal)
+        for at, event in rank.events(signal)
         if at > first and event.details.get("state") == "down"
-        if had_traffic(trail, _before(trail, since), signal, event.subject)
+        if had_traffic(rank, _before(rank, since), signal, event.subject)
     )
     return next((link for _, link in changes), None)
 
 
-def _retransmits(trail: Trail, since: float) -> bool:
+def _retransmits(rank: RankHistory, since: float) -> bool:
     def has_counted(name: str) -> bool:
-        return trail.progress.resent_at.get(name, 0) > since
+        return rank.progress.resent_at.get(name, 0) > since
 
     if has_counted(network.RETRANSMITS.name):
         return True
     if not has_counted(rdma.ACK_TIMEOUTS.name):
         return False
-    stopped = TimeRange(trail, since, trail.heard_until, kind=0)
+    stopped = TimeRange(rank, since, rank.heard_until, kind=0)
     return any(
         stopped.mean(rdma.ACK_TIMEOUTS, port)
-        and had_traffic(trail, _before(trail, since), rdma.ACK_TIMEOUTS, port)
-        and (lately(trail).mean(rdma.SENT, port) or 0) < _FLOWING  # Or it is another tenant's.
+        and had_traffic(rank, _before(rank, since), rdma.ACK_TIMEOUTS, port)
+        and (lately(rank).mean(rdma.SENT, port) or 0) < _FLOWING  # Or it is another tenant's.
         for port in stopped.subjects(rdma.ACK_TIMEOUTS)
     )
 
 
-def is_flowing(trail: Trail, since: float) -> bool:
+def is_flowing(rank: RankHistory, since: float) -> bool:
     """A port that sends as much as before the job stopped does so for someone else."""
-    stretch, before = lately(trail), _before(trail, since)
+    time_range, before = lately(rank), _before(rank, since)
     rates = (
-        (stretch.mean(rdma.SENT, p), before.mean(rdma.SENT, p)) for p in stretch.subjects(rdma.SENT)
+        (time_range.mean(rdma.SENT, p), before.mean(rdma.SENT, p))
+        for p in time_range.subjects(rdma.SENT)
     )
     changed = sum(now for now, then in rates if now and abs(now - (then or 0)) > now / 4)
-    return stretch.own_rate(network.SENT) + changed > _FLOWING
+    return time_range.own_rate(network.SENT) + changed > _FLOWING
 
 
-def downed_link(ranks: Sequence[Trail], since: float) -> Reason | None:
-    if not (links := {trail: link for trail in ranks if (link := _downed_link(trail, since))}):
+def downed_link(ranks: Sequence[RankHistory], since: float) -> Reason | None:
+    if not (links := {rank: link for rank in ranks if (link := _downed_link(rank, since))}):
         return None
     nic = next(iter(links.values()))
     clause = f"the link of {names(list(links))} ({nic}) went down"
@@ -84,37 +85,37 @@ def downed_link(ranks: Sequence[Trail], since: float) -> Reason | None:
     return Reason(Cause.NETWORK_FAULT, list(links), 95, clause, [clause, _STUCK], action, nic)
 
 
-def _lost_packets(senders: Sequence[Trail]) -> Reason:
+def _lost_packets(senders: Sequence[RankHistory]) -> Reason:
     clause = f"packets from {names(senders)} are not getting through"
     action = "Check the switches, routes and network policies between the job's nodes."
     return Reason(Cause.NETWORK_FAULT, [], 80, clause, [clause, _STUCK], action)
 
 
-def lost_packets(ranks: Sequence[Trail], since: float) -> Reason | None:
-    senders = [trail for trail in ranks if _retransmits(trail, since)]
+def lost_packets(ranks: Sequence[RankHistory], since: float) -> Reason | None:
+    senders = [rank for rank in ranks if _retransmits(rank, since)]
     return _lost_packets(senders) if senders else nccl_fault(ranks)
 
 
-def unexplained_wait(ranks: Sequence[Trail]) -> Reason:
+def unexplained_wait(ranks: Sequence[RankHistory]) -> Reason:
     action = "Run ncclras or read PyTorch's flight recorder, and check each node's kernel log."
     chain = [_STUCK, *ras_remarks(ranks)]
     return Reason(Cause.UNKNOWN, [], 40, "every rank waits, for no measured reason", chain, action)
 
 
 def blockage(
-    ranks: Sequence[Trail], since: float, overdue: float, *, is_known: bool = False
+    ranks: Sequence[RankHistory], since: float, overdue: float, *, is_known: bool = False
 ) -> Reason | None:
     """`overdue` is the silence, in units of what makes a hang. `is_known`: it has a finding."""
     if len(ranks) < 2 or not any(map(is_waiting, ranks)):
         return None
-    if not all(may_be_waiting(trail, since) for trail in ranks):
+    if not all(may_be_waiting(rank, since) for rank in ranks):
         return None
     if reason := downed_link(ranks, since) or nccl_fault(ranks):
         return reason
     if reason := odd_gpu(ranks, (), "the collective in which its peers wait"):
         return reason
-    senders = [trail for trail in ranks if _retransmits(trail, since)]
-    if unheard := [trail for trail in ranks if not is_waiting(trail)]:
+    senders = [rank for rank in ranks if _retransmits(rank, since)]
+    if unheard := [rank for rank in ranks if not is_waiting(rank)]:
         senders = []
     cycle = None if senders or unheard else deadlock(ranks, is_known=is_known)
     if not (senders or cycle) and overdue < PATIENCE_WITHOUT_CAUSE:
@@ -122,7 +123,7 @@ def blockage(
     # Reading every rank is slow, but one pair's long transfer must not be called a hang.
     likeliest = [*senders[:_MOST_EXAMINED], *spread(ranks, _MOST_EXAMINED)]
     examined = dict.fromkeys(likeliest if is_known else [*likeliest, *ranks])
-    if any(is_flowing(trail, since) for trail in examined):
+    if any(is_flowing(rank, since) for rank in examined):
         return None
     if cycle:
         return cycle

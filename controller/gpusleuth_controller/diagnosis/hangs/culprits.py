@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpusleuth_controller.diagnosis.cases import culprit_in_common
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason
-from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory, gpus_of
+from gpusleuth_controller.diagnosis.hypotheses import culprit_in_common
 from gpusleuth_core.findings import Culprit
 
 MOST_FINDINGS = 8
@@ -26,19 +26,19 @@ def key_of(culprit: Culprit) -> str:
     return f"{culprit.node}/{culprit.pid}"
 
 
-def _parts(reason: Reason, ranks: Sequence[Trail]) -> list[Reason]:
+def _parts(reason: Reason, ranks: Sequence[RankHistory]) -> list[Reason]:
     if not (reason.about and 1 < len(reason.culprits) <= gpus_of(ranks) / 2):
         return [reason]
-    sizes, by_node = Counter(trail.node for trail in ranks), defaultdict(list)
-    for trail in reason.culprits:
-        by_node[trail.node].append(trail)
-    parts: list[list[Trail]] = []
-    for node, trails in by_node.items():
-        parts += [trails] if len(trails) == sizes[node] else [[trail] for trail in trails]
+    sizes, by_node = Counter(rank.node for rank in ranks), defaultdict(list)
+    for rank in reason.culprits:
+        by_node[rank.node].append(rank)
+    parts: list[list[RankHistory]] = []
+    for node, histories in by_node.items():
+        parts += [histories] if len(histories) == sizes[node] else [[rank] for rank in histories]
     return list(map(reason.about, parts)) if len(parts) <= MOST_FINDINGS else [reason]
 
 
-def independent(reason: Reason, ranks: Sequence[Trail]) -> dict[str, Reason]:
+def independent(reason: Reason, ranks: Sequence[RankHistory]) -> dict[str, Reason]:
     """By the key of each one's culprit."""
     reasons: dict[str, Reason] = {}
     for each in (reason, *reason.others[: MOST_FINDINGS - 1]):

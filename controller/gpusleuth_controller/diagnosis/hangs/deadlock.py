@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason, names, whereabouts
 from gpusleuth_controller.diagnosis.hangs.stall import has_excuse
 from gpusleuth_controller.diagnosis.history.progress import Call
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.columns.summariser import POINT_TO_POINT
 from gpusleuth_core.findings import Cause
@@ -21,11 +21,11 @@ from gpusleuth_core.findings import Cause
 _MOST_EXAMINED = 128  # Ranks, once the hang has its finding.
 
 
-def _none_can_finish(ranks: Sequence[Trail]) -> bool:
-    calls = [call for trail in ranks for call in trail.progress.unfinished.values()]
+def _none_can_finish(ranks: Sequence[RankHistory]) -> bool:
+    calls = [call for rank in ranks for call in rank.progress.unfinished.values()]
     hindmost: dict[tuple[str, str], int] = {}
-    for trail in ranks:
-        for group, number in trail.progress.entered.items():
+    for rank in ranks:
+        for group, number in rank.progress.entered.items():
             hindmost[group] = min(hindmost.get(group, number), number)
     has_both_ends = {call.collective.operation for call in calls} >= POINT_TO_POINT
 
@@ -37,14 +37,14 @@ def _none_can_finish(ranks: Sequence[Trail]) -> bool:
     return all(map(lacks_a_member, calls))
 
 
-def deadlock(ranks: Sequence[Trail], *, is_known: bool) -> Reason | None:
-    if not (all(trail.progress.unfinished for trail in ranks) and _none_can_finish(ranks)):
+def deadlock(ranks: Sequence[RankHistory], *, is_known: bool) -> Reason | None:
+    if not (all(rank.progress.unfinished for rank in ranks) and _none_can_finish(ranks)):
         return None
     if any(map(has_excuse, spread(ranks, _MOST_EXAMINED) if is_known else ranks)):
         return None
     by_call = defaultdict(list)
-    for trail in ranks:
-        by_call[str(max(trail.progress.unfinished.values(), key=lambda c: c.at))].append(trail)
+    for rank in ranks:
+        by_call[str(max(rank.progress.unfinished.values(), key=lambda c: c.at))].append(rank)
     if len(by_call) < 2:
         return None
     (odd_call, odd), *_, (call, common) = sorted(by_call.items(), key=lambda pair: len(pair[1]))

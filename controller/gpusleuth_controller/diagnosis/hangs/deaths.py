@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpusleuth_controller.diagnosis.hangs.errors import cuda_fault, nccl_errors
 from gpusleuth_controller.diagnosis.history.progress import Exit
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_core.deaths import GPU_FAILED, SHARED_MEMORY, WORKER_KILLED, Death
 from gpusleuth_core.findings import DeathReason
 from gpusleuth_core.signals import host, kernel_log, scheduler
@@ -57,37 +57,37 @@ _WORDS: dict[DeathReason | str, _Words] = {
 }
 
 
-def killed_for_memory_at(trail: Trail, pid: int | str) -> float | None:
-    kills = trail.events(kernel_log.OOM_KILL)
+def killed_for_memory_at(rank: RankHistory, pid: int | str) -> float | None:
+    kills = rank.events(kernel_log.OOM_KILL)
     return next((at for at, event in kills if event.details.get("pid") == str(pid)), None)
 
 
-def has_counted_a_kill(trail: Trail, ended: Exit) -> bool:
+def has_counted_a_kill(rank: RankHistory, ended: Exit) -> bool:
     """Its cgroup says so even where the kernel's log cannot be read, but not which process."""
-    frames = (frame for frame in trail.frames if frame.end > ended.at - _LONGEST_EXIT)
+    frames = (frame for frame in rank.frames if frame.end > ended.at - _LONGEST_EXIT)
     return any(kills > 0 for frame in frames for _, kills in frame.readings(host.OOM_KILLS.name))
 
 
-def _lost_a_helper_for_memory(trail: Trail, ended: Exit) -> bool:
-    exits = (event for at, event in trail.events(scheduler.PROCESS_EXIT) if at > ended.at - _LATELY)
+def _lost_a_helper_for_memory(rank: RankHistory, ended: Exit) -> bool:
+    exits = (event for at, event in rank.events(scheduler.PROCESS_EXIT) if at > ended.at - _LATELY)
     killed = (event.subject for event in exits if event.details.get("signal_name") == "SIGKILL")
-    return any(killed_for_memory_at(trail, pid) is not None for pid in killed)
+    return any(killed_for_memory_at(rank, pid) is not None for pid in killed)
 
 
-def death_of(trail: Trail, ended: Exit) -> Death | None:
+def death_of(rank: RankHistory, ended: Exit) -> Death | None:
     """The kernel's word comes first. A signal from outside has nothing to do with what it wrote."""
-    death = trail.progress.death if ended.signal in (None, "SIGABRT") else None
+    death = rank.progress.death if ended.signal in (None, "SIGABRT") else None
     may_be_memory = ended.signal == "SIGKILL" or (death and death.detail == WORKER_KILLED)
     # Its own exit is among its helpers'.
     if may_be_memory and (
-        _lost_a_helper_for_memory(trail, ended) or has_counted_a_kill(trail, ended)
+        _lost_a_helper_for_memory(rank, ended) or has_counted_a_kill(rank, ended)
     ):
         return (death or Death(DeathReason.SIGNAL))._replace(
             reason=DeathReason.HOST_OUT_OF_MEMORY, detail=""
         )
-    if death is None and (error := cuda_fault(trail)):
+    if death is None and (error := cuda_fault(rank)):
         return Death(DeathReason.CUDA_ERROR, exception=error)
-    if death is None and (errors := nccl_errors(trail)):
+    if death is None and (errors := nccl_errors(rank)):
         return Death(DeathReason.NCCL_ERROR, exception=next(iter(errors.values())))
     return death or (Death(DeathReason.SIGNAL) if ended.signal else None)
 

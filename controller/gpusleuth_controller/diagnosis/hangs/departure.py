@@ -27,8 +27,8 @@ from gpusleuth_controller.diagnosis.hangs.reasons import (
 )
 from gpusleuth_controller.diagnosis.hangs.stall import AMONG_PEERS, has_excuse
 from gpusleuth_controller.diagnosis.history.progress import Call, Exit
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.history.stalls import is_by_a_peer
-from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_core.findings import Cause, DeathReason, Symptom
 
 _CLOCK_ERROR = 0.25
@@ -44,107 +44,107 @@ def _precedence(ended: Exit) -> float:
     return ended.at + _CLOCK_ERROR * ended.was_asked
 
 
-def _refused_call(trail: Trail) -> Call | None:
+def _refused_call(rank: RankHistory) -> Call | None:
     """Once its watchdog has aborted, any call is refused."""
-    call = trail.progress.failed
-    return call if call and call.is_refused and not trail.progress.has_aborted else None
+    call = rank.progress.failed
+    return call if call and call.is_refused and not rank.progress.has_aborted else None
 
 
-def is_victim(trail: Trail) -> bool:
-    has_failed = trail.progress.failed is not None and not _refused_call(trail)
-    return has_failed or is_by_a_peer(trail.progress.death)
+def is_victim(rank: RankHistory) -> bool:
+    has_failed = rank.progress.failed is not None and not _refused_call(rank)
+    return has_failed or is_by_a_peer(rank.progress.death)
 
 
-def _ends(ranks: Sequence[Trail]) -> list[tuple[Exit, Trail]]:
+def _ends(ranks: Sequence[RankHistory]) -> list[tuple[Exit, RankHistory]]:
     """The first comes first."""
-    ends = [(end, trail) for trail in ranks if (end := trail.progress.exit)]
+    ends = [(end, rank) for rank in ranks if (end := rank.progress.exit)]
     return sorted(ends, key=lambda pair: _precedence(pair[0]))
 
 
-def _is_left_waiting(trail: Trail) -> bool:
+def _is_left_waiting(rank: RankHistory) -> bool:
     """A wait through PyTorch's store is no collective, and shows only in the stack."""
-    is_leaving = trail.progress.exit or "destroy_process_group" in trail.progress.stack
-    stands_among_peers = not is_leaving and activity_of(trail) in AMONG_PEERS
-    return is_waiting(trail) or (stands_among_peers and not has_excuse(trail))
+    is_leaving = rank.progress.exit or "destroy_process_group" in rank.progress.stack
+    stands_among_peers = not is_leaving and activity_of(rank) in AMONG_PEERS
+    return is_waiting(rank) or (stands_among_peers and not has_excuse(rank))
 
 
-def _suffers(trail: Trail, first: Exit) -> bool:
-    ended = trail.progress.exit
-    if trail.first_heard_at > first.at + _CLOCK_ERROR:  # It belongs to the next attempt.
+def _suffers(rank: RankHistory, first: Exit) -> bool:
+    ended = rank.progress.exit
+    if rank.first_heard_at > first.at + _CLOCK_ERROR:  # It belongs to the next attempt.
         return False
     if ended is None:
-        return is_victim(trail) or _is_left_waiting(trail)
+        return is_victim(rank) or _is_left_waiting(rank)
     if ended.code == 0 or (ended.signal and ended.signal == first.signal):
         return False
-    return is_victim(trail) or (ended.code, ended.signal) != (first.code, first.signal)
+    return is_victim(rank) or (ended.code, ended.signal) != (first.code, first.signal)
 
 
-def _has_its_own_reason(trail: Trail) -> bool:
+def _has_its_own_reason(rank: RankHistory) -> bool:
     """Its last stack may be old, and a call may be open while it does something else."""
-    if (death := trail.progress.death) is None:
+    if (death := rank.progress.death) is None:
         return False
     if death.reason is DeathReason.EXCEPTION:
         return not _MAY_END_A_WAIT.search(death.exception)
     return death.reason not in (DeathReason.NCCL_ERROR, DeathReason.CUDA_ERROR)
 
 
-def has_given_up(ranks: Sequence[Trail], overdue_at: float) -> bool:
+def has_given_up(ranks: Sequence[RankHistory], overdue_at: float) -> bool:
     """The first to end only answered a long wait, or a connection that no exit accounts for."""
     ends = _ends(ranks)
-    first, trail = ends[0]
+    first, rank = ends[0]
     if first.was_asked or not (first.signal == "SIGABRT" or first.code):
         return False
-    if is_victim(trail):  # A culprit that raised takes longer to end than its peers take to notice.
+    if is_victim(rank):  # A culprit that raised takes longer to end than its peers take to notice.
         return all(is_victim(t) or (end.was_asked and end.at > first.at) for end, t in ends)
-    is_own_fault = _refused_call(trail) or _has_its_own_reason(trail)
-    return first.at > overdue_at and was_waiting(trail) and not is_own_fault
+    is_own_fault = _refused_call(rank) or _has_its_own_reason(rank)
+    return first.at > overdue_at and was_waiting(rank) and not is_own_fault
 
 
-def _killed_for_memory(ends: Sequence[tuple[Exit, Trail]]) -> list[Trail]:
+def _killed_for_memory(ends: Sequence[tuple[Exit, RankHistory]]) -> list[RankHistory]:
     """The kernel may kill a whole container. It chooses one process, and logs that one first.
 
     Without its log, any of those that were killed in that cgroup may be the one.
     """
-    killed = [(end, trail) for end, trail in ends if end.signal == "SIGKILL"]
+    killed = [(end, rank) for end, rank in ends if end.signal == "SIGKILL"]
     times = {t: at for _, t in killed if (at := killed_for_memory_at(t, t.pid)) is not None}
     logged = sorted(times, key=times.__getitem__)
-    return logged or [trail for end, trail in killed if has_counted_a_kill(trail, end)]
+    return logged or [rank for end, rank in killed if has_counted_a_kill(rank, end)]
 
 
-def _pod(trail: Trail) -> tuple[str, str]:
-    return trail.node, trail.member.pod
+def _pod(rank: RankHistory) -> tuple[str, str]:
+    return rank.node, rank.member.pod
 
 
-def _was_told_alone(ranks: Sequence[Trail], first: Exit, culprit: Trail) -> bool:
+def _was_told_alone(ranks: Sequence[RankHistory], first: Exit, culprit: RankHistory) -> bool:
     """A cancellation reaches every pod. Ctrl-C and a closed terminal are always meant as one.
 
     Only each pod's first end counts, because its launcher answers a failure by stopping the rest.
     """
     if "SIGTERM" not in (first.after, first.signal):
         return False
-    pods = {_pod(trail) for trail in ranks}
+    pods = {_pod(rank) for rank in ranks}
     others = [t for t in ranks if t is not culprit]
     if len(pods) > 1:
         pods.remove(_pod(culprit))
     firsts = {_pod(t): (end, t) for end, t in reversed(_ends(others))}
     return pods <= firsts.keys() and all(
-        is_victim(trail) and not end.was_asked for end, trail in map(firsts.__getitem__, pods)
+        is_victim(rank) and not end.was_asked for end, rank in map(firsts.__getitem__, pods)
     )
 
 
 def _has_failed_by_itself(
-    ranks: Sequence[Trail], first: Exit, culprit: Trail, is_overdue: bool
+    ranks: Sequence[RankHistory], first: Exit, culprit: RankHistory, is_overdue: bool
 ) -> bool:
     """With no victim to show for it. A crash on the way out, after the work is done, is none."""
     if first.was_asked or first.signal == "SIGKILL":
         return False
-    others = [trail.progress.exit for trail in ranks if trail is not culprit]
+    others = [rank.progress.exit for rank in ranks if rank is not culprit]
     if culprit.progress.death:  # The others may be about to raise the same.
         return is_overdue or all(others)
     return all(e and e.code != 0 for e in others)
 
 
-def _after_the_work(ranks: Sequence[Trail], is_overdue: bool) -> Reason | None:
+def _after_the_work(ranks: Sequence[RankHistory], is_overdue: bool) -> Reason | None:
     """Some have finished, and one that still had work to do, such as the last save, has failed."""
     rest = [t for t in ranks if not (t.progress.exit and t.progress.exit.code == 0)]
     ends = _ends(rest)
@@ -152,9 +152,9 @@ def _after_the_work(ranks: Sequence[Trail], is_overdue: bool) -> Reason | None:
     return departure(rest, is_overdue) if is_explained else None
 
 
-def departure(ranks: Sequence[Trail], is_overdue: bool) -> Reason | None:
+def departure(ranks: Sequence[RankHistory], is_overdue: bool) -> Reason | None:
     """An end that was asked for counts only if the others wait too long, or fail untold."""
-    if not (ends := [(end, trail) for end, trail in _ends(ranks) if not is_victim(trail)]):
+    if not (ends := [(end, rank) for end, rank in _ends(ranks) if not is_victim(rank)]):
         return None
     first, culprit = ends[0]
     killed = _killed_for_memory(ends)

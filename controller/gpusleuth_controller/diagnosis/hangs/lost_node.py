@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason, names
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import Cause, DeathReason, Symptom
 
@@ -20,12 +20,12 @@ _TAKEN = {"Evicted": DeathReason.EVICTED, "Preempted": DeathReason.PREEMPTED}
 _SURVIVORS = "the other ranks cannot go on without it"
 
 
-def _has_finished(trail: Trail) -> bool:
-    ended = trail.progress.exit
+def _has_finished(rank: RankHistory) -> bool:
+    ended = rank.progress.exit
     return ended is not None and ended.code == 0 and not ended.was_asked
 
 
-def disrupted(gone: Sequence[Trail], disruptions: Sequence[Disruption]) -> Reason | None:
+def disrupted(gone: Sequence[RankHistory], disruptions: Sequence[Disruption]) -> Reason | None:
     """`gone` have ended or are no longer heard."""
     reasons = {(each.pod, each.node): each.reason for each in disruptions}
     hit = [t for t in gone if (t.member.pod, t.node) in reasons and not _has_finished(t)]
@@ -33,7 +33,7 @@ def disrupted(gone: Sequence[Trail], disruptions: Sequence[Disruption]) -> Reaso
         return None
     pod, node = hit[0].member.pod, hit[0].node
     if (taken := _TAKEN.get(reasons[pod, node])) is None:
-        silent = [trail for trail in hit if not trail.progress.exit]
+        silent = [rank for rank in hit if not rank.progress.exit]
         return _lost(silent, 98, "Kubernetes says that {} is not ready".format) if silent else None
     clause = f"pod {pod} on {node} was {taken.lower()}"
     remedy = "a higher priority" if taken is DeathReason.PREEMPTED else "a PodDisruptionBudget"
@@ -44,7 +44,7 @@ def disrupted(gone: Sequence[Trail], disruptions: Sequence[Disruption]) -> Reaso
     )
 
 
-def _lost(silent: Sequence[Trail], confidence: int, sign: Callable[[str], str]) -> Reason:
+def _lost(silent: Sequence[RankHistory], confidence: int, sign: Callable[[str], str]) -> Reason:
     node = silent[0].node
     clause = f"{names(silent)} has been lost with its node"
     action = f"Check {node} (kubectl describe node, its console), and restart the job without it."
@@ -53,13 +53,13 @@ def _lost(silent: Sequence[Trail], confidence: int, sign: Callable[[str], str]) 
     return Reason(Cause.NODE_LOST, silent, confidence, clause, chain, action, about=about)
 
 
-def vanished(silent: Sequence[Trail], since: float, leeway: float) -> Reason | None:
+def vanished(silent: Sequence[RankHistory], since: float, leeway: float) -> Reason | None:
     """For a job whose other ranks all wait or have failed. It stopped at `since`."""
     sudden = [t for t in silent if not t.home.is_unwatched and abs(t.heard_until - since) <= leeway]
     return _lost(sudden, 85, "{} fell silent as the job stopped".format) if sudden else None
 
 
-def out_of_sight(silent: Sequence[Trail]) -> Reason:
+def out_of_sight(silent: Sequence[RankHistory]) -> Reason:
     who = names(silent) if silent else "some of its ranks"
     clause = f"every rank that is watched waits, and nothing is heard of {who}"
     action = "See that an agent runs on each of the job's nodes, and that all its pods opted in."

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason, is_waiting, names, whereabouts
 from gpusleuth_controller.diagnosis.history.progress import Call
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_core.findings import Cause
 
 _SAME_SIZE_ON_ALL = ("all_reduce", "broadcast", "reduce")
@@ -18,20 +18,20 @@ ACTION = (
     "Look for a collective behind a condition that differs between ranks, or for tensors of "
     "different shapes. TORCH_DISTRIBUTED_DEBUG=DETAIL checks every call. The node is not to blame."
 )
-_Party = list[tuple[Trail, Call]]
+_Party = list[tuple[RankHistory, Call]]
 
 
-def _parties(ranks: Sequence[Trail]) -> list[_Party]:
+def _parties(ranks: Sequence[RankHistory]) -> list[_Party]:
     places: defaultdict[object, defaultdict[tuple[str, int], _Party]] = defaultdict(
         lambda: defaultdict(list)
     )
-    for trail in ranks:
-        progress = trail.progress
+    for rank in ranks:
+        progress = rank.progress
         calls = [*progress.unfinished.values(), *progress.latest.values(), progress.failed]
         for place, call in {c.place: c for c in calls if c and c.is_comparable}.items():
             operation = call.collective.operation
             size = call.collective.bytes if operation in _SAME_SIZE_ON_ALL else 0
-            places[place][operation, size].append((trail, call))
+            places[place][operation, size].append((rank, call))
     for parties in places.values():
         operations = {operation for operation, _ in parties}
         sizes = {size for _, size in parties} - {0}
@@ -40,28 +40,26 @@ def _parties(ranks: Sequence[Trail]) -> list[_Party]:
     return []
 
 
-def _deadlocked(ranks: Sequence[Trail]) -> list[_Party]:
+def _deadlocked(ranks: Sequence[RankHistory]) -> list[_Party]:
     """Everyone waits, and some wait in a call that they have never finished before."""
-    if not all(trail.progress.unfinished and is_waiting(trail) for trail in ranks):
+    if not all(rank.progress.unfinished and is_waiting(rank) for rank in ranks):
         return []
-    calls = [
-        (trail, max(trail.progress.unfinished.values(), key=lambda c: c.at)) for trail in ranks
-    ]
+    calls = [(rank, max(rank.progress.unfinished.values(), key=lambda c: c.at)) for rank in ranks]
     strange = [(t, call) for t, call in calls if not t.progress.habits[call.form]]
     usual = [(t, call) for t, call in calls if t.progress.habits[call.form]]
     is_apart = strange and usual and not {c.place for _, c in strange} & {c.place for _, c in usual}
     return [strange, usual] if is_apart else []
 
 
-def mismatch(ranks: Sequence[Trail]) -> Reason | None:
+def mismatch(ranks: Sequence[RankHistory]) -> Reason | None:
     if not (parties := _parties(ranks) or _deadlocked(ranks)):
         return None
 
     def standing(party: _Party) -> tuple[int, int]:
-        return len(party), sum(trail.progress.habits[call.form] for trail, call in party)
+        return len(party), sum(rank.progress.habits[call.form] for rank, call in party)
 
     odd, *_, common = sorted(parties, key=standing)
-    culprits, others = [trail for trail, _ in odd], [trail for trail, _ in common]
+    culprits, others = [rank for rank, _ in odd], [rank for rank, _ in common]
     return Reason(
         Cause.COLLECTIVE_MISMATCH,
         culprits if standing(odd) < standing(common) else [],

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason, activity_of, names, whereabouts
 from gpusleuth_controller.diagnosis.hangs.stall import is_excused
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_core.findings import Cause, Culprit
 from gpusleuth_core.signals import python
 from gpusleuth_core.stacks import Activity
@@ -18,23 +18,23 @@ from gpusleuth_core.stacks import Activity
 _NUMBERS_SHOWN = 5
 
 
-def _is_joining(trail: Trail) -> bool:
+def _is_joining(rank: RankHistory) -> bool:
     """NCCL's ranks meet only in their first collective."""
-    progress = trail.progress
+    progress = rank.progress
     is_starting = progress.stall is not None and progress.stall.history == python.STARTING
     is_first = is_starting and not progress.habits and not any(g.completed for g in progress.groups)
-    activity = activity_of(trail)
+    activity = activity_of(rank)
     return activity is Activity.JOINING or (is_first and activity is Activity.COLLECTIVE)
 
 
-def are_joining(ranks: Sequence[Trail]) -> bool:
-    return any(map(_is_joining, ranks)) and not any(trail.has_stepped for trail in ranks)
+def are_joining(ranks: Sequence[RankHistory]) -> bool:
+    return any(map(_is_joining, ranks)) and not any(rank.has_stepped for rank in ranks)
 
 
-def missing(ranks: Sequence[Trail], silence: float) -> Reason | None:
-    late = [trail for trail in ranks if not _is_joining(trail)]
-    world = max(trail.member.world_size for trail in ranks)
-    unseen = sorted(set(range(world)).difference(trail.number for trail in ranks))
+def missing(ranks: Sequence[RankHistory], silence: float) -> Reason | None:
+    late = [rank for rank in ranks if not _is_joining(rank)]
+    world = max(rank.member.world_size for rank in ranks)
+    unseen = sorted(set(range(world)).difference(rank.number for rank in ranks))
     if not (late or unseen) or (late and not unseen and is_excused(late, silence)):
         return None
     waiting = f"{len(ranks) - len(late)} of {world} ranks wait to join"

@@ -28,7 +28,7 @@ from gpusleuth_controller.diagnosis.hangs.reasons import (
 )
 from gpusleuth_controller.diagnosis.hangs.stall import LONGEST_EXCUSE, is_excused, stalled
 from gpusleuth_controller.diagnosis.hangs.stuck_gpu import load_of, odd_gpu, stuck_gpus
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.findings import Cause
 
@@ -40,8 +40,10 @@ _SETTLE_IT = (
 )
 
 
-def _mismatch(sides: Sequence[tuple[Sequence[Trail], str]], culprits: Sequence[Trail]) -> Reason:
-    clauses = [f"{names(trails)} is in {call}" for trails, call in (sides[0], sides[-1])]
+def _mismatch(
+    sides: Sequence[tuple[Sequence[RankHistory], str]], culprits: Sequence[RankHistory]
+) -> Reason:
+    clauses = [f"{names(ranks)} is in {call}" for ranks, call in (sides[0], sides[-1])]
     return Reason(
         Cause.COLLECTIVE_MISMATCH,
         culprits,
@@ -57,14 +59,14 @@ def _mismatch(sides: Sequence[tuple[Sequence[Trail], str]], culprits: Sequence[T
 
 
 class _Job:
-    def __init__(self, ranks: Sequence[Trail], since: float, *, is_patient: bool) -> None:
+    def __init__(self, ranks: Sequence[RankHistory], since: float, *, is_patient: bool) -> None:
         self._since, self._is_patient = since, is_patient
-        self._ranks = {trail.number: trail for trail in ranks}
+        self._ranks = {history.number: history for history in ranks}
         self.standstill = find_standstill(
-            {rank: rows_of(trail.progress.groups) for rank, trail in self._ranks.items()}
+            {rank: rows_of(history.progress.groups) for rank, history in self._ranks.items()}
         )
 
-    def _trails(self, numbers: Iterable[int]) -> list[Trail]:
+    def _trails(self, numbers: Iterable[int]) -> list[RankHistory]:
         return [self._ranks[number] for number in numbers]
 
     def _hosts_behind(self, absent: Mapping[int, Meeting]) -> Reason | None:
@@ -73,7 +75,7 @@ class _Job:
         if not hosts:
             return None
         awaited = str(absent[hosts[0].number])
-        if away := [trail for trail in hosts if not waits_for_device(trail)]:
+        if away := [rank for rank in hosts if not waits_for_device(rank)]:
             has_time = self._is_patient and is_excused(away, 0, is_awaited=True)
             return None if has_time else stalled(away, awaited)
         return stuck_gpus(hosts, "does not finish the work that its host waits for", awaited)
@@ -105,9 +107,9 @@ class _Job:
         enqueued = counts if len(counts) == len(members) else ()
         return odd_gpu(members, self._trails(alike or elsewhere), awaited, enqueued)
 
-    def _across_nodes(self, meetings: Sequence[Meeting]) -> list[Trail]:
+    def _across_nodes(self, meetings: Sequence[Meeting]) -> list[RankHistory]:
         members = (self._trails(meeting.ranks) for meeting in meetings)
-        return [trail for each in members if len({t.node for t in each}) > 1 for trail in each]
+        return [rank for each in members if len({t.node for t in each}) > 1 for rank in each]
 
     def _circle(self, circle: Sequence[Meeting]) -> Reason | None:
         inside = {rank: meeting for meeting in circle for rank in meeting.ranks}
@@ -127,12 +129,12 @@ class _Job:
     def _undecided(self, meetings: Sequence[Meeting]) -> Reason | None:
         members = self._trails(dict.fromkeys(r for meeting in meetings for r in meeting.ranks))
         examined = spread(members, _MOST_EXAMINED) if self._is_patient else []
-        if any(is_flowing(trail, self._since) for trail in examined):
+        if any(is_flowing(rank, self._since) for rank in examined):
             return None
         where = f"{meetings[0]}, which has {names(members)}"
         chain = ["every member's host has queued it", *ras_remarks(members)]
         has_started = all(each.started for meeting in meetings for each in meeting.queued)
-        if has_started or all(load_of(trail).sm_activity is not None for trail in members):
+        if has_started or all(load_of(rank).sm_activity is not None for rank in members):
             clause = f"every GPU waits in {where}, for no measured reason"
             action = "Check the fabric between these ranks, and their logs with NCCL_DEBUG=WARN."
             return Reason(Cause.UNKNOWN, [], 40, clause, chain, action)
@@ -143,7 +145,7 @@ class _Job:
     def _named_ends(self) -> Iterator[Reason | None]:
         """Each end for itself. The rows of a stopped rank are out of date."""
         standstill = self.standstill
-        stopped = {rank for rank, trail in self._ranks.items() if is_stopped(trail)}
+        stopped = {rank for rank, history in self._ranks.items() if is_stopped(history)}
         absent = {rank: m for rank, m in standstill.absent.items() if rank not in stopped}
         for waits in (False, True):
             some = {r: m for r, m in absent.items() if waits_for_device(self._ranks[r]) is waits}
@@ -160,7 +162,7 @@ class _Job:
     def reason(self) -> Reason | None:
         first = self._first_reason()
         reasons = [first, *first.others] if first else []
-        named = {trail for reason in reasons for trail in reason.culprits}
+        named = {rank for reason in reasons for rank in reason.culprits}
         for end in filter(None, self._named_ends()):
             is_same_fault = first and end.cause is first.cause is Cause.NETWORK_FAULT
             if end.culprits and named.isdisjoint(end.culprits) and not is_same_fault:
@@ -172,8 +174,8 @@ class _Job:
     def _groups_behind(self, stuck: set[int]) -> Iterator[Group]:
         """Those in which each member's GPU seems stuck, or its host is away. Smallest first."""
         behind = stuck | self.standstill.absent.keys()
-        behind |= {rank for rank, trail in self._ranks.items() if is_stopped(trail)}
-        rows = (row for trail in self._trails(stuck) for row in rows_of(trail.progress.groups))
+        behind |= {rank for rank, history in self._ranks.items() if is_stopped(history)}
+        rows = (row for history in self._trails(stuck) for row in rows_of(history.progress.groups))
         groups = {row.group.key: row.group for row in rows}
         for group in sorted(groups.values(), key=lambda group: (len(group.members), group.key)):
             if len(group.members) > 1 and behind.issuperset(group.members):
@@ -187,7 +189,7 @@ class _Job:
         members = self._trails(group.members)
         if odd := odd_gpu(members, (), f"an exchange in {group} that PyTorch does not record"):
             return [odd, *odd.others]
-        if all(is_idle(load_of(trail)) for trail in members):  # A GPU that waits runs a kernel.
+        if all(is_idle(load_of(rank)) for rank in members):  # A GPU that waits runs a kernel.
             return [stuck_gpus(members, "runs no kernel")]
         clause = f"a GPU of {group}, which has {names(members)}, is stuck"
         chain = ["all are behind, and may wait for one of them where PyTorch keeps no record"]
@@ -201,7 +203,7 @@ class _Job:
         settled = {rank for group in groups for rank in group.members}
         kept = []
         for reason in reasons:
-            rest = [trail for trail in reason.culprits if trail.number not in settled]
+            rest = [history for history in reason.culprits if history.number not in settled]
             if reason.cause is not Cause.GPU_STUCK or len(rest) == len(reason.culprits):
                 kept.append(reason)
             elif rest and reason.about:
@@ -210,7 +212,7 @@ class _Job:
 
     def _first_reason(self) -> Reason | None:
         standstill = self.standstill
-        if stopped := [trail for trail in self._ranks.values() if is_stopped(trail)]:
+        if stopped := [rank for rank in self._ranks.values() if is_stopped(rank)]:
             is_alone = len(stopped) < len(self._ranks)
             return stalled(stopped, str(standstill.meetings[0])) if is_alone else None
         for meeting in standstill.meetings:
@@ -238,22 +240,22 @@ class _Job:
         return None if standstill.unheard else self._undecided(ends)
 
 
-def has_groups(ranks: Sequence[Trail]) -> bool:
+def has_groups(ranks: Sequence[RankHistory]) -> bool:
     """Every rank's state is known, and some wait."""
 
-    def is_known(trail: Trail) -> bool:
-        progress = trail.progress
+    def is_known(rank: RankHistory) -> bool:
+        progress = rank.progress
         is_final = progress.exit or progress.has_aborted
-        is_fresh = is_final or trail.heard_until - progress.read_at < _STALE
-        return bool(progress.groups and is_fresh and trail.member.rank is not None)
+        is_fresh = is_final or rank.heard_until - progress.read_at < _STALE
+        return bool(progress.groups and is_fresh and rank.member.rank is not None)
 
     return all(map(is_known, ranks)) and any(
-        group.enqueued > group.completed for trail in ranks for group in trail.progress.groups
+        group.enqueued > group.completed for rank in ranks for group in rank.progress.groups
     )
 
 
-def on_device(ranks: Sequence[Trail], since: float, silence: float) -> Reason | None:
+def on_device(ranks: Sequence[RankHistory], since: float, silence: float) -> Reason | None:
     """Once a wait has timed out, a checkpoint or a long transfer is no excuse."""
-    is_patient = silence < LONGEST_EXCUSE and not any(trail.progress.exit for trail in ranks)
+    is_patient = silence < LONGEST_EXCUSE and not any(rank.progress.exit for rank in ranks)
     job = _Job(ranks, since, is_patient=is_patient)
     return job.reason() if job.standstill.meetings else None

@@ -25,7 +25,7 @@ from gpusleuth_controller.diagnosis.hangs.stall import (
     stalled,
 )
 from gpusleuth_controller.diagnosis.hangs.stuck_gpu import odd_gpu, stuck_gpus
-from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory, gpus_of
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import Cause, Status
 
@@ -40,7 +40,7 @@ _ALL_THE_TIME = 0.8
 
 @dataclass
 class Stop:
-    ranks: Sequence[Trail]  # With those that have lately ended, or are no longer heard.
+    ranks: Sequence[RankHistory]  # With those that have lately ended, or are no longer heard.
     since: float
     silence: float
     allowed: float  # The silence that makes a hang.
@@ -51,22 +51,22 @@ class Stop:
     disruptions: Sequence[Disruption]
 
     @cached_property
-    def ended(self) -> list[Trail]:
-        return [trail for trail in self.ranks if trail.progress.exit]
+    def ended(self) -> list[RankHistory]:
+        return [rank for rank in self.ranks if rank.progress.exit]
 
     @cached_property
-    def silent(self) -> list[Trail]:
+    def silent(self) -> list[RankHistory]:
         return [t for t in self.ranks if not t.progress.exit and self.now - t.heard_at > STALE]
 
     @cached_property
-    def heard(self) -> list[Trail]:
+    def heard(self) -> list[RankHistory]:
         """Alive or not."""
         silent = set(self.silent)
-        return [trail for trail in self.ranks if trail not in silent]
+        return [rank for rank in self.ranks if rank not in silent]
 
 
 def _vanished(stop: Stop) -> Reason | None:
-    if not all(is_victim(trail) or was_waiting(trail) for trail in stop.heard):
+    if not all(is_victim(rank) or was_waiting(rank) for rank in stop.heard):
         return None
     return vanished(stop.silent, stop.since, _AS_IT_STOPPED + 1.5 * stop.period)
 
@@ -79,7 +79,7 @@ def _before_the_timeout(stop: Stop) -> Reason:
         missing(ranks, LONGEST_EXCUSE) if are_joining(ranks) else None
     ):
         return reason
-    absent = [trail for trail in ranks if not (was_waiting(trail) or is_victim(trail))]
+    absent = [rank for rank in ranks if not (was_waiting(rank) or is_victim(rank))]
     if absent and stop.silence > stop.allowed / 2:
         return stalled(absent, "the collective in which the others timed out")
     if len(ranks) < gpus_of(stop.ranks):
@@ -93,8 +93,8 @@ def _before_the_timeout(stop: Stop) -> Reason:
 
 
 def _after_an_exit(stop: Stop) -> Reason | None:
-    times = [trail.progress.exit.at for trail in stop.ranks if trail.progress.exit]
-    living = [trail for trail in stop.heard if not trail.progress.exit]
+    times = [rank.progress.exit.at for rank in stop.ranks if rank.progress.exit]
+    living = [rank for rank in stop.heard if not rank.progress.exit]
     is_resting = stop.silence < stop.allowed or is_busy_elsewhere(living, stop.silence)
     if stop.now - max(times) > _LONG_AGO and is_resting:
         return None
@@ -104,26 +104,26 @@ def _after_an_exit(stop: Stop) -> Reason | None:
         # The true culprit may be on its way out, or on a node that has only just fallen silent.
         is_early = stop.now - min(times) < _LONGEST_SHUTDOWN and is_victim(stop.ended[0])
         return None if is_early and living and not stop.is_over else _before_the_timeout(stop)
-    is_bad = any(trail.progress.exit and trail.progress.exit.code != 0 for trail in stop.ended)
+    is_bad = any(rank.progress.exit and rank.progress.exit.code != 0 for rank in stop.ended)
     is_overdue = stop.silence >= stop.allowed
     if reason := (is_bad and mismatch(stop.heard)) or departure(stop.heard, is_overdue):
         return reason
     return _outlived(stop, living) if is_overdue else None
 
 
-def _outlived(stop: Stop, living: Sequence[Trail]) -> Reason | None:
+def _outlived(stop: Stop, living: Sequence[RankHistory]) -> Reason | None:
     """Ranks that stand after their peers have ended, as in a last save to a dead mount."""
-    if any(trail.progress.exit and trail.progress.exit.was_asked for trail in stop.ended):
+    if any(rank.progress.exit and rank.progress.exit.was_asked for rank in stop.ended):
         return None
     # Those that were started since belong to the next attempt, and may still be starting.
     return all_stalled([t for t in living if t.has_stepped and not was_waiting(t)], stop.silence)
 
 
 def _alone(stop: Stop) -> Reason | None:
-    [trail] = stop.heard
-    if lately(trail, stop.allowed - 1).device_wait_share() > _ALL_THE_TIME:
-        return stuck_gpus([trail], "does not finish the work that its host waits for")
-    return all_stalled([trail], stop.silence)
+    [rank] = stop.heard
+    if lately(rank, stop.allowed - 1).device_wait_share() > _ALL_THE_TIME:
+        return stuck_gpus([rank], "does not finish the work that its host waits for")
+    return all_stalled([rank], stop.silence)
 
 
 def _among_the_living(stop: Stop) -> Reason | None:
@@ -137,7 +137,7 @@ def _among_the_living(stop: Stop) -> Reason | None:
     is_on_device = has_groups(ranks)
     if is_on_device and (reason := on_device(ranks, stop.since, stop.silence)):
         return reason
-    if not is_on_device or any(trail.progress.waits_on_host for trail in ranks):
+    if not is_on_device or any(rank.progress.waits_on_host for rank in ranks):
         if reason := mismatch(ranks) or stall(ranks, stop.since, stop.silence):
             return reason
         if not lacks_ranks:
@@ -146,7 +146,7 @@ def _among_the_living(stop: Stop) -> Reason | None:
     if not (lacks_ranks and all(map(was_waiting, ranks))):
         return None
     # Until it was last heard, it may have been at work on a checkpoint.
-    unexplained = min([stop.silence, *(stop.now - trail.heard_at for trail in stop.silent)])
+    unexplained = min([stop.silence, *(stop.now - rank.heard_at for rank in stop.silent)])
     is_overdue = unexplained >= PATIENCE_WITHOUT_CAUSE * stop.allowed
     return _vanished(stop) or (out_of_sight(stop.silent) if is_overdue else None)
 

@@ -23,7 +23,7 @@ from gpusleuth_controller.diagnosis.hangs.reasons import (
     names,
     whereabouts,
 )
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import host, network, python, scheduler, steps
 from gpusleuth_core.stacks import Activity
@@ -40,66 +40,66 @@ AMONG_PEERS = (Activity.JOINING, Activity.COLLECTIVE)
 _IN_A_STEP = (Activity.MODEL, Activity.BACKWARD, Activity.OPTIMIZER, Activity.LOADER)
 
 
-def _is_spinning(trail: Trail) -> bool:
-    progress = trail.progress
+def _is_spinning(rank: RankHistory) -> bool:
+    progress = rank.progress
     own = progress.stall.own_frame if progress.stall and progress.stall.activity else progress.stack
     looks = _LOOKS_AT_A_LOOP if own and progress.stack.startswith(own) else _LOOKS_IN_A_LIBRARY
     if progress.looks_alike < looks:
         return False
     # None is no evidence: probes that have used up their budget sit out a period.
-    return lately(trail, _OPERATORS_SECONDS).mean(steps.OPERATOR_CALLS) == 0
+    return lately(rank, _OPERATORS_SECONDS).mean(steps.OPERATOR_CALLS) == 0
 
 
-def has_excuse(trail: Trail) -> bool:
-    if is_stopped(trail):
+def has_excuse(rank: RankHistory) -> bool:
+    if is_stopped(rank):
         return False
-    stretch = lately(trail)
-    if (computing := stretch.computing_share()) is None:
+    time_range = lately(rank)
+    if (computing := time_range.computing_share()) is None:
         return True  # Nothing says that it is idle.
-    work = 0 if _is_spinning(trail) else computing + (stretch.mean(scheduler.RUN_DELAY) or 0)
-    work += stretch.mean(host.HELPER_CPU_TIME) or 0
-    if (moved := stretch.mean(host.BYTES_MOVED)) is None:  # Nothing says that its I/O is stuck.
+    work = 0 if _is_spinning(rank) else computing + (time_range.mean(scheduler.RUN_DELAY) or 0)
+    work += time_range.mean(host.HELPER_CPU_TIME) or 0
+    if (moved := time_range.mean(host.BYTES_MOVED)) is None:  # Nothing says that its I/O is stuck.
         work += sum(
-            stretch.mean(s) or 0 for s in (host.IO_WAIT, host.HELPER_IO_WAIT, host.KERNEL_WAIT)
+            time_range.mean(s) or 0 for s in (host.IO_WAIT, host.HELPER_IO_WAIT, host.KERNEL_WAIT)
         )
-    traffic = stretch.own_rate(network.SENT) + stretch.own_rate(network.RECEIVED)
+    traffic = time_range.own_rate(network.SENT) + time_range.own_rate(network.RECEIVED)
     return work > _BUSY or (moved or 0) + traffic > _MOVING
 
 
-def is_busy_elsewhere(ranks: Sequence[Trail], silence: float) -> bool:
+def is_busy_elsewhere(ranks: Sequence[RankHistory], silence: float) -> bool:
     """One of them has a reason to keep the others waiting."""
     return silence < LONGEST_EXCUSE and any(has_excuse(t) for t in ranks if not is_waiting(t))
 
 
-def has_nothing_to_do(trail: Trail) -> bool:
+def has_nothing_to_do(rank: RankHistory) -> bool:
     """It has served its requests, or is at a prompt, or has never been seen to train."""
-    if (stall := trail.progress.stall) is None or is_stopped(trail):
+    if (stall := rank.progress.stall) is None or is_stopped(rank):
         return False
     if stall.requests or stall.held_seconds or stall.activity in _IN_A_STEP:
         return False
-    is_alone = not trail.has_peers and stall.history != python.TRAINING
+    is_alone = not rank.has_peers and stall.history != python.TRAINING
     return is_alone or stall.history == python.SERVING or stall.activity is Activity.IDLE
 
 
-def _is_behind(trail: Trail, furthest: dict[tuple[str, str], int]) -> bool:
-    return any(number < furthest[group] for group, number in trail.progress.entered.items())
+def _is_behind(rank: RankHistory, furthest: dict[tuple[str, str], int]) -> bool:
+    return any(number < furthest[group] for group, number in rank.progress.entered.items())
 
 
-def stall(ranks: Sequence[Trail], since: float, silence: float) -> Reason | None:
-    living = [trail for trail in ranks if not trail.progress.exit]
+def stall(ranks: Sequence[RankHistory], since: float, silence: float) -> Reason | None:
+    living = [rank for rank in ranks if not rank.progress.exit]
     waiting = dict.fromkeys(filter(is_waiting, living))
     furthest: dict[tuple[str, str], int] = {}
-    for trail in living:
-        for group, number in trail.progress.entered.items():
+    for rank in living:
+        for group, number in rank.progress.entered.items():
             furthest[group] = max(furthest.get(group, 0), number)
 
-    def is_absent(trail: Trail) -> bool:
-        is_counted = trail not in waiting and trail.progress.counted_at > trail.unheard[1]
-        return (is_counted and _is_behind(trail, furthest)) or not may_be_waiting(trail, since)
+    def is_absent(rank: RankHistory) -> bool:
+        is_counted = rank not in waiting and rank.progress.counted_at > rank.unheard[1]
+        return (is_counted and _is_behind(rank, furthest)) or not may_be_waiting(rank, since)
 
     absent = list(filter(is_absent, living))
     behind_by_ras = set(named_by_ras(living, "behind"))
-    stopped = [trail for trail in absent if is_stopped(trail)]
+    stopped = [rank for rank in absent if is_stopped(rank)]
     if stopped and len(stopped) < len(living):
         behind = [t for t in absent if _is_behind(t, furthest) and not is_stopped(t)]
         absent = stopped if is_excused(behind, silence, bool(waiting)) else [*stopped, *behind]
@@ -111,40 +111,44 @@ def stall(ranks: Sequence[Trail], since: float, silence: float) -> Reason | None
         return all_stalled(living, silence)
     if not absent or is_excused(absent, silence, bool(waiting)):
         return None
-    calls = [call for trail in waiting for call in trail.progress.unfinished.values()]
+    calls = [call for rank in waiting for call in rank.progress.unfinished.values()]
     awaited = str(min(calls, key=lambda call: call.at)) if calls else "their next collective"
     return stalled(absent, awaited, ras_remarks(living))
 
 
-def _trains(trail: Trail) -> bool:
-    return trail.progress.stall is not None and trail.progress.stall.history == python.TRAINING
+def _trains(rank: RankHistory) -> bool:
+    return rank.progress.stall is not None and rank.progress.stall.history == python.TRAINING
 
 
-def is_excused(absent: Sequence[Trail], silence: float, is_awaited: bool = False) -> bool:
+def is_excused(absent: Sequence[RankHistory], silence: float, is_awaited: bool = False) -> bool:
     # A debugger's prompt, or an asyncio.run() that never returns, looks like a server at rest.
     if all(has_nothing_to_do(t) and not (is_awaited and _trains(t)) for t in absent):
         return True
     return silence < LONGEST_EXCUSE and any(map(has_excuse, absent))
 
 
-def all_stalled(ranks: Sequence[Trail], silence: float) -> Reason | None:
+def all_stalled(ranks: Sequence[RankHistory], silence: float) -> Reason | None:
     """Nobody waits for anybody, as in a job of one process."""
-    if not all(trail.progress.stall and trail.progress.stall.history for trail in ranks):
+    if not all(rank.progress.stall and rank.progress.stall.history for rank in ranks):
         return None
     if not ranks or is_excused(ranks, silence):
         return None
-    return stalled([trail for trail in ranks if not has_nothing_to_do(trail)])
+    return stalled([rank for rank in ranks if not has_nothing_to_do(rank)])
 
 
-def _is_blocked_on_storage(trail: Trail) -> bool:
-    stretch, is_saving = lately(trail), activity_of(trail) is Activity.CHECKPOINT
-    blocked = (stretch.mean(host.IO_WAIT) or 0) + is_saving * (stretch.mean(host.KERNEL_WAIT) or 0)
+def _is_blocked_on_storage(rank: RankHistory) -> bool:
+    time_range, is_saving = lately(rank), activity_of(rank) is Activity.CHECKPOINT
+    blocked = (time_range.mean(host.IO_WAIT) or 0) + is_saving * (
+        time_range.mean(host.KERNEL_WAIT) or 0
+    )
     return (
-        blocked > _BLOCKED and stretch.mean(host.BYTES_MOVED) is not None and not has_excuse(trail)
+        blocked > _BLOCKED
+        and time_range.mean(host.BYTES_MOVED) is not None
+        and not has_excuse(rank)
     )
 
 
-def _starved(absent: Sequence[Trail], after: Sequence[str]) -> Reason:
+def _starved(absent: Sequence[RankHistory], after: Sequence[str]) -> Reason:
     first = next((t for t in absent if t.progress.stall and t.progress.stall.worker), absent[0])
     stall, chain = first.progress.stall, whereabouts(first)
     where = f"pid {first.pid}"
@@ -163,7 +167,9 @@ def _starved(absent: Sequence[Trail], after: Sequence[str]) -> Reason:
     )
 
 
-def stalled(absent: Sequence[Trail], awaited: str = "", remarks: Sequence[str] = ()) -> Reason:
+def stalled(
+    absent: Sequence[RankHistory], awaited: str = "", remarks: Sequence[str] = ()
+) -> Reason:
     """`awaited` is where the others wait, if any do."""
     # One that stands in torch.distributed may be waiting for another, through the store.
     absent = [t for t in absent if is_stopped(t) or activity_of(t) not in AMONG_PEERS] or absent
@@ -171,7 +177,7 @@ def stalled(absent: Sequence[Trail], awaited: str = "", remarks: Sequence[str] =
     return about(absent)._replace(about=about)
 
 
-def _stalled(absent: Sequence[Trail], awaited: str, remarks: Sequence[str]) -> Reason:
+def _stalled(absent: Sequence[RankHistory], awaited: str, remarks: Sequence[str]) -> Reason:
     first, stall = absent[0], absent[0].progress.stall
     after = [*remarks, *[f"the other ranks wait in {awaited}"] * bool(awaited)]
     if stall and stall.requests:
@@ -184,7 +190,7 @@ def _stalled(absent: Sequence[Trail], awaited: str, remarks: Sequence[str]) -> R
         )
         others = " and to the other stopped ranks" * any(map(is_stopped, absent[1:]))
         action = f"Send SIGCONT to pid {first.pid}{others}, and find out what stopped it."
-    elif all(activity_of(trail) is Activity.LOADER for trail in absent):
+    elif all(activity_of(rank) is Activity.LOADER for rank in absent):
         return _starved(absent, after)
     elif all(map(_is_blocked_on_storage, absent)):
         cause, confidence, state = Cause.DISK_IO, 90, "is blocked on storage that moves no bytes"

@@ -8,20 +8,22 @@ Acquits: a host that merely waits in another call than its peers do.
 
 from collections.abc import Iterable, Sequence
 
-from gpusleuth_controller.diagnosis.cases import Change
 from gpusleuth_controller.diagnosis.groups.loads import Load
 from gpusleuth_controller.diagnosis.groups.stuck import find_stuck
 from gpusleuth_controller.diagnosis.hangs.errors import cuda_fault
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason, names, whereabouts
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
+from gpusleuth_controller.diagnosis.hypotheses import Change
 from gpusleuth_core.findings import Cause
 
 
-def load_of(trail: Trail) -> Load:
-    return trail.progress.last_load or Load()
+def load_of(rank: RankHistory) -> Load:
+    return rank.progress.last_load or Load()
 
 
-def stuck_gpus(culprits: Sequence[Trail], sign: str, awaited: str = "", *changes: Change) -> Reason:
+def stuck_gpus(
+    culprits: Sequence[RankHistory], sign: str, awaited: str = "", *changes: Change
+) -> Reason:
     first, others = culprits[0], [f"the other GPUs wait in {awaited}"] * bool(awaited)
     state = f"never reached {awaited}" if awaited else "is stuck"
     return Reason(
@@ -39,10 +41,13 @@ def stuck_gpus(culprits: Sequence[Trail], sign: str, awaited: str = "", *changes
 
 
 def odd_gpu(
-    members: Sequence[Trail], others: Iterable[Trail], awaited: str, enqueued: Sequence[int] = ()
+    members: Sequence[RankHistory],
+    others: Iterable[RankHistory],
+    awaited: str,
+    enqueued: Sequence[int] = (),
 ) -> Reason | None:
     """All `members` may be in the same collective, and the `others` wait elsewhere."""
-    if failed := {trail: name for trail in members if (name := cuda_fault(trail))}:
+    if failed := {rank: name for rank in members if (name := cuda_fault(rank))}:
         return stuck_gpus(list(failed), f"has failed with {next(iter(failed.values()))}", awaited)
     loads = dict(enumerate(map(load_of, members)))
     reasons = [

@@ -18,7 +18,7 @@ from gpusleuth_controller.diagnosis.hangs.culprits import (
 from gpusleuth_controller.diagnosis.hangs.lost_node import disrupted
 from gpusleuth_controller.diagnosis.hangs.reasons import Reason
 from gpusleuth_controller.diagnosis.hangs.rules import STALE, Stop, reason_for
-from gpusleuth_controller.diagnosis.history.trails import Node, Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.ranks import Node, RankHistory, gpus_of
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.disruptions import Disruption
 from gpusleuth_core.findings import (
@@ -55,8 +55,8 @@ _REFRESH_SECONDS = 10.0
 _SECOND_THOUGHT = 1.5  # As a hang dissolves, some nodes have told of it and others not yet.
 
 
-def _place(trail: Trail) -> int:
-    return zlib.crc32(trail.progress.functions.encode())
+def _place(rank: RankHistory) -> int:
+    return zlib.crc32(rank.progress.functions.encode())
 
 
 def _doubt(span: tuple[float, float], now: float) -> tuple[float, float]:
@@ -71,9 +71,9 @@ def _says_the_same(known: Status, reason: Reason) -> bool:
     return said == (reason.cause, culprit_of(reason), reason.confidence, len(reason.chain))
 
 
-def _shortest_hang(period: float | None, ranks: Sequence[Trail]) -> float:
+def _shortest_hang(period: float | None, ranks: Sequence[RankHistory]) -> float:
     """Agents call it a stall only beyond the job's rhythm, so their word can stand in for that."""
-    stalls = [stall for trail in ranks if (stall := trail.progress.stall) and stall.history]
+    stalls = [stall for rank in ranks if (stall := rank.progress.stall) and stall.history]
     activities = {stall.activity for stall in stalls}
     is_starting = (
         all(s.history == python.STARTING for s in stalls) and Activity.LOADER not in activities
@@ -158,14 +158,14 @@ class HangWatch(msgspec.Struct):
             if fault.started_at and fault.severity is Severity.CRITICAL
         )
 
-    def standstill(self, ranks: Sequence[Trail], period: float | None) -> float:
+    def standstill(self, ranks: Sequence[RankHistory], period: float | None) -> float:
         """For how long the job has been seen to stand, or 0 if that could be an ordinary pause."""
-        silence = max((trail.heard_until for trail in ranks), default=0) - self.moved_at
+        silence = max((rank.heard_until for rank in ranks), default=0) - self.moved_at
         return silence if silence >= _shortest_hang(period, ranks) else 0.0
 
     def look(
         self,
-        ranks: Sequence[Trail],
+        ranks: Sequence[RankHistory],
         period: float | None,
         now: float,
         disruptions: Sequence[Disruption] = (),
@@ -175,15 +175,15 @@ class HangWatch(msgspec.Struct):
         """`ranks` need each other. Among them are those that have lately ended or fallen silent."""
         if not (ranks and self.moved_at):
             return []
-        latest = max(trail.heard_until for trail in ranks)
+        latest = max(rank.heard_until for rank in ranks)
         silence = latest - self.moved_at
         if len(self.places) < _PLACES_KEPT:
-            self.places.update(_place(trail) for trail in ranks if trail.progress.stack)
-        has_exit = any(trail.progress.exit for trail in ranks)
+            self.places.update(_place(rank) for rank in ranks if rank.progress.stack)
+        has_exit = any(rank.progress.exit for rank in ranks)
         if silence < _SHORTEST_SILENCE and not has_exit:
             return []
         shortest = _shortest_hang(period, ranks)
-        is_new = all(latest - trail.frames[0].start < _SHORTEST_WATCH for trail in ranks)
+        is_new = all(latest - rank.frames[0].start < _SHORTEST_WATCH for rank in ranks)
         is_starting = shortest == _SILENCE_IN_A_START_UP and not (self.finding or has_exit)
         if (silence < shortest - is_starting * _PAUSE_IN_A_START_UP or is_new) and not has_exit:
             return []
@@ -211,17 +211,17 @@ class HangWatch(msgspec.Struct):
         return changed + (self.count_loss(silence, now) if is_held_up else [])
 
     def look_for_loss(
-        self, ranks: Sequence[Trail], disruptions: Sequence[Disruption], now: float
+        self, ranks: Sequence[RankHistory], disruptions: Sequence[Disruption], now: float
     ) -> list[Finding]:
         """For a job of which nothing is heard. Only the cluster can say that it is not at work."""
-        living = [trail for trail in ranks if not trail.progress.exit]
-        if any(now - trail.heard_at < _SHORTEST_SILENCE for trail in ranks):
+        living = [rank for rank in ranks if not rank.progress.exit]
+        if any(now - rank.heard_at < _SHORTEST_SILENCE for rank in ranks):
             return self.close(now) if any(t.latest.kind for t in living) else []
         if not disruptions:
             return self.close(now, UNWATCHED)
         if self.finding or not (reason := disrupted(living, disruptions)):
             return self.count_loss(now - self.moved_at, now)
-        self.moved_at = max(trail.heard_at for trail in living)
+        self.moved_at = max(rank.heard_at for rank in living)
         return self._publish(reason, living, now - self.moved_at, None, now)
 
     def _holds(self, reason: Reason, now: float) -> bool:
@@ -274,14 +274,14 @@ class HangWatch(msgspec.Struct):
 
     def _is_unlike_a_rest(self, reason: Reason) -> bool:
         """Then there is no need to outwait the job's long checkpoints."""
-        places = {_place(trail) for trail in reason.culprits if trail.progress.stack}
+        places = {_place(rank) for rank in reason.culprits if rank.progress.stack}
         is_elsewhere = places and self.resting_places and places.isdisjoint(self.resting_places)
         return reason.confidence >= _CERTAIN or bool(is_elsewhere)
 
     def _publish(
         self,
         reason: Reason,
-        ranks: Sequence[Trail],
+        ranks: Sequence[RankHistory],
         silence: float,
         period: float | None,
         now: float,
@@ -302,8 +302,8 @@ class HangWatch(msgspec.Struct):
         name = self.finding.name if self.finding else self._name()
         self.is_busy = reason.is_busy
         self.opened_at, self.gpus = self.opened_at if known else now, gpus_of(ranks)
-        for trail in ranks:
-            self.pids.setdefault(trail.node, set()).add(trail.pid)
+        for rank in ranks:
+            self.pids.setdefault(rank.node, set()).add(rank.pid)
         self.finding, self.published_at = Finding(name, self.job, status), now
         return [self.finding]
 

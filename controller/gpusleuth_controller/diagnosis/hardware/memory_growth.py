@@ -16,7 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpusleuth_controller.diagnosis.hangs.watch import ENDED, UNWATCHED
-from gpusleuth_controller.diagnosis.history.trails import Node
+from gpusleuth_controller.diagnosis.history.ranks import Node
 from gpusleuth_core.batches import JobId, MemoryUse
 from gpusleuth_core.findings import (
     RECOVERY,
@@ -133,7 +133,7 @@ def _reading(use: MemoryUse, node: Node) -> _Reading:
     if use.gpu:
         place = Culprit(node=node.name, gpu=use.gpu)
         return _Reading(Cause.GPU_MEMORY, place, use.used, use.limit, use.gpu)
-    place = next((t.culprit for t in node.trails if t.pid == use.pid), Culprit(node=node.name))
+    place = next((t.culprit for t in node.ranks if t.pid == use.pid), Culprit(node=node.name))
     place = Culprit(pod=place.pod, node=node.name) if use.is_shared else place
     return _Reading(Cause.MEMORY_PRESSURE, place, use.used, use.limit, str(use.pid))
 

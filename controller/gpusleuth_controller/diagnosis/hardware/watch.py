@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis.hardware.xid_findings import kernel_findings
-from gpusleuth_controller.diagnosis.history.trails import Node, Trail
+from gpusleuth_controller.diagnosis.history.ranks import Node, RankHistory
 from gpusleuth_core.batches import Event, FeatureBatch, JobId
 from gpusleuth_core.findings import (
     Culprit,
@@ -97,7 +97,7 @@ class HardwareWatch(msgspec.Struct):
                 if any(event.sort == earlier.sort for earlier in known.events):
                     continue
             events = [*known.events, event] if known else [event]
-            finding = self._finding(events, key, known, node.trails, now)
+            finding = self._finding(events, key, known, node.ranks, now)
             if not known or _story(finding) != _story(known.finding):
                 self.faults[key] = _Fault(finding, now, events)
                 changed.append(finding)
@@ -227,11 +227,11 @@ class HardwareWatch(msgspec.Struct):
         events: list[KernelEvent],
         key: str,
         known: _Fault | None,
-        ranks: Sequence[Trail],
+        ranks: Sequence[RankHistory],
         now: float,
     ) -> Finding:
         event, status = events[-1], kernel_findings(events, self.job)[0].status
-        users = [trail for trail in ranks if event.gpu and trail.gpu == event.gpu]
+        users = [rank for rank in ranks if event.gpu and rank.gpu == event.gpu]
         user = users[0].culprit if len(users) == 1 else Culprit(node=event.host)
         first = known.finding.status.started_at if known else timestamp(now)
         status = replace(

@@ -1,9 +1,9 @@
-"""Who is in a job: each rank's trail, for as long as it reports or its peers may wait for it."""
+"""Who is in a job: each rank's history, for as long as it reports or its peers may wait for it."""
 
 from collections.abc import Callable, Iterable
 
 from gpusleuth_controller.diagnosis.history.frames import Part
-from gpusleuth_controller.diagnosis.history.trails import Node, Ranks, Trail
+from gpusleuth_controller.diagnosis.history.ranks import Node, RankHistory, Ranks
 from gpusleuth_controller.diagnosis.history.windows import History, Spans
 from gpusleuth_core.batches import Batch
 from gpusleuth_core.columns import roster
@@ -15,8 +15,8 @@ _REMEMBERED_SECONDS, _MISSED_SECONDS = 25.0, 3600.0
 _TIDYING_INTERVAL = 2.0
 
 
-def cohort_key(trail: Trail) -> str:
-    return TOGETHER if trail.communicates else f"{trail.node}/{trail.pid}"
+def cohort_key(rank: RankHistory) -> str:
+    return TOGETHER if rank.communicates else f"{rank.node}/{rank.pid}"
 
 
 class Membership:
@@ -25,17 +25,19 @@ class Membership:
         self.nodes: dict[str, Node] = {}
         self.count = 0  # Of the ranks that are present.
         self.count_together = 0  # Of those, the ones that communicate and step.
-        self.departed: list[Trail] = []
-        self._unheard: dict[str, list[Trail]] = {}  # By node.
-        self._present: list[Trail] | None = None
+        self.heard_until = 0.0  # The end of the latest batch.
+        self.troubled: set[str] = set()  # Nodes on which a rank has stalled or ended.
+        self.departed: list[RankHistory] = []
+        self._unheard: dict[str, list[RankHistory]] = {}  # By node.
+        self._present: list[RankHistory] | None = None
         self._stepping: dict[str, Ranks] = {}  # By cohort.
         self._world_size: int | None = None
         self._tidied_at = 0.0
 
-    def present(self) -> list[Trail]:
+    def present(self) -> list[RankHistory]:
         """The same list until someone comes or goes."""
         if self._present is None:
-            self._present = [trail for node in self.nodes.values() for trail in node.trails]
+            self._present = [rank for node in self.nodes.values() for rank in node.ranks]
         return self._present
 
     @property
@@ -44,17 +46,20 @@ class Membership:
             self._world_size = max((t.member.world_size for t in self.present()), default=0)
         return self._world_size
 
-    def on(self, node: str) -> list[Trail]:
-        return self.nodes[node].trails if node in self.nodes else []
+    def known(self) -> list[RankHistory]:
+        return [*self.present(), *self.departed]
 
-    def communicating(self) -> list[Trail]:
-        return [trail for trail in (*self.present(), *self.departed) if trail.has_peers]
+    def on(self, node: str) -> list[RankHistory]:
+        return self.nodes[node].ranks if node in self.nodes else []
 
-    def unheard(self) -> list[Trail]:
+    def communicating(self) -> list[RankHistory]:
+        return [rank for rank in (*self.present(), *self.departed) if rank.has_peers]
+
+    def unheard(self) -> list[RankHistory]:
         """Those that communicated, until their node fell silent a while ago."""
-        return [trail for trails in self._unheard.values() for trail in trails]
+        return [rank for ranks in self._unheard.values() for rank in ranks]
 
-    def stepping(self, lone: Trail | None = None) -> Ranks:
+    def stepping(self, lone: RankHistory | None = None) -> Ranks:
         """The ranks that communicate, or else that one."""
         if (key := cohort_key(lone) if lone else TOGETHER) not in self._stepping:
             together = (t for t in self.present() if t.communicates and t.has_stepped)
@@ -74,6 +79,10 @@ class Membership:
         if node.add(part, now):
             self.count_together += _together(node) - before.bit_count()
             self._stepping = {}
+        if part.end > self.heard_until:
+            self.heard_until = part.end
+        if node.is_troubled or self.troubled:
+            (self.troubled.add if node.is_troubled else self.troubled.discard)(node.name)
         return node
 
     def inherit(self, batches: Iterable[tuple[Batch, float]], now: float) -> None:
@@ -88,15 +97,15 @@ class Membership:
         return Part.of(batch, offset, members, self.history.columns_of(batch.node, members))
 
     def _enrol(self, part: Part, earlier: Node | None, now: float) -> Node:
-        known = {trail.pid: trail for trail in earlier.trails} if earlier else {}
+        known = {rank.pid: rank for rank in earlier.ranks} if earlier else {}
         node = Node(part.node, part.roster, self.history, part)
         if earlier:
             self._remove(earlier, [t for t in known.values() if t.pid not in part.roster.positions])
             node.latest, node.slot, node.heard_at = earlier.latest, earlier.slot, earlier.heard_at
             node.stepped_parts, node.is_troubled = earlier.stepped_parts, earlier.is_troubled
         for position, member in enumerate(part.roster.members):
-            node.trails.append(known.get(member.pid) or Trail(node, position, part.start, now))
-            node.trails[-1].move(node, position)
+            node.ranks.append(known.get(member.pid) or RankHistory(node, position, part.start, now))
+            node.ranks[-1].move(node, position)
         node.take_stock()
         self._unheard.pop(node.name, None)
         self.nodes[node.name] = node
@@ -104,18 +113,19 @@ class Membership:
         return node
 
     def _count(self, node: Node, sign: int) -> None:
-        self.count += sign * len(node.trails)
+        self.count += sign * len(node.ranks)
         self.count_together += sign * _together(node)
         self._present, self._stepping, self._world_size = None, {}, None
 
-    def _remove(self, node: Node, gone: list[Trail]) -> None:
+    def _remove(self, node: Node, gone: list[RankHistory]) -> None:
         node.read_progress()
+        self.troubled.discard(node.name)
         self._count(node, -1)
-        for trail in gone:
-            trail.leave(keeps_frames=trail.progress.exit is not None)
-            self.history.release(trail.node, trail.pid, node.heard_at)
-            if trail.progress.exit:
-                self.departed.append(trail)
+        for rank in gone:
+            rank.leave(keeps_frames=rank.progress.exit is not None)
+            self.history.release(rank.node, rank.pid, node.heard_at)
+            if rank.progress.exit:
+                self.departed.append(rank)
 
     def tidy(self, now: float, needed: Callable[[], tuple[float, Callable[[], Spans]]]) -> None:
         """`needed` gives how many seconds, and which older spans, may still be asked for."""
@@ -123,8 +133,8 @@ class Membership:
             return
         self._tidied_at = now
         for node in [node for node in self.nodes.values() if now - node.heard_at > _RANK_SILENCE]:
-            self._remove(self.nodes.pop(node.name), node.trails)
-            if missed := [t for t in node.trails if t.communicates and not t.progress.exit]:
+            self._remove(self.nodes.pop(node.name), node.ranks)
+            if missed := [t for t in node.ranks if t.communicates and not t.progress.exit]:
                 self._unheard[node.name] = missed
         if self.nodes:  # A job that is not heard keeps what it had.
             seconds, older = needed()
@@ -135,25 +145,25 @@ class Membership:
 
     def _forget_unheard(self, now: float) -> None:
         """Once another process has its number, it has been replaced."""
-        numbers = {trail.member.rank for trail in self.present()} if self._unheard else set()
+        numbers = {rank.member.rank for rank in self.present()} if self._unheard else set()
         self._unheard = {
-            node: trails
-            for node, trails in self._unheard.items()
-            if now - trails[0].heard_at < _MISSED_SECONDS and trails[0].member.rank not in numbers
+            node: ranks
+            for node, ranks in self._unheard.items()
+            if now - ranks[0].heard_at < _MISSED_SECONDS and ranks[0].member.rank not in numbers
         }
 
     def _forget_departed(self, now: float) -> None:
         """A rank is missed for as long as its peers live on and make no step without it."""
         if not self.departed:
             return
-        peers = [trail for trail in self.present() if trail.communicates]
-        joined = min((trail.first_heard_at for trail in peers), default=now)
+        peers = [rank for rank in self.present() if rank.communicates]
+        joined = min((rank.first_heard_at for rank in peers), default=now)
         stepped = max(map(_stepped_from, peers), default=now)
 
-        def is_remembered(trail: Trail) -> bool:
-            was_needed = trail.communicates and trail.has_stepped
-            is_missed = was_needed and max(joined, stepped) <= trail.heard_at
-            return now - trail.heard_at < (_MISSED_SECONDS if is_missed else _REMEMBERED_SECONDS)
+        def is_remembered(rank: RankHistory) -> bool:
+            was_needed = rank.communicates and rank.has_stepped
+            is_missed = was_needed and max(joined, stepped) <= rank.heard_at
+            return now - rank.heard_at < (_MISSED_SECONDS if is_missed else _REMEMBERED_SECONDS)
 
         self.departed = list(filter(is_remembered, self.departed))
 
@@ -162,7 +172,7 @@ def _together(node: Node) -> int:
     return (node.has_stepped & node.communicates).bit_count()
 
 
-def _stepped_from(trail: Trail) -> float:
+def _stepped_from(rank: RankHistory) -> float:
     """When its latest finished steps began."""
-    frame = trail.latest_steps if trail.has_stepped else None
+    frame = rank.latest_steps if rank.has_stepped else None
     return frame.end - frame.row.first if frame else 0.0

@@ -1,4 +1,4 @@
-"""Reads a rank's signals over a stretch of time. What was not measured is None, never zero."""
+"""Reads a rank's signals over a time range. What was not measured is None, never zero."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -10,7 +10,7 @@ from operator import attrgetter
 from statistics import fmean, median
 
 from gpusleuth_controller.diagnosis.history.frames import Frame, TimedStep
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_core.batches import SECOND_NS, TICK_NS, Step
 from gpusleuth_core.columns.readings import Run
 from gpusleuth_core.signals import Form, Signal, gpu, scheduler, steps
@@ -36,14 +36,14 @@ _Means = dict[str | None, float]  # By subject, and under None of all of them.
 class TimeRange:
     def __init__(
         self,
-        trail: Trail,
+        rank: RankHistory,
         start: float,
         end: float,
         kind: int,
         spans: Sequence[tuple[float, float]] = (),
     ) -> None:
         """With `spans`, only those parts of it count."""
-        self._trail, self._kind, self.start, self.end = trail, kind, start, end
+        self._trail, self._kind, self.start, self.end = rank, kind, start, end
         self._spans = spans
         frames = self._frames(start, end)
         self.frames = [frame for frame in frames if self._counts(frame.start, frame.end)] or frames
@@ -165,7 +165,7 @@ class TimeRange:
     def runs(
         self, signal: Signal, subject: str | None = None
     ) -> Iterator[tuple[float, list[float]]]:
-        """The parts of a 100 Hz signal that lie within the stretch, each with its start."""
+        """The parts of a 100 Hz signal that lie within the range, each with its start."""
         for frame in self.frames:
             for run in frame.runs(signal.name):
                 if subject in (None, run.subject):

@@ -4,8 +4,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Depth
-from gpusleuth_controller.diagnosis.history.trails import Ranks
+from gpusleuth_controller.diagnosis.history.ranks import Ranks
+from gpusleuth_controller.diagnosis.hypotheses import Depth
 from gpusleuth_controller.diagnosis.slowdown import unexplained
 from gpusleuth_controller.diagnosis.slowdown.detect import Detector
 from gpusleuth_controller.diagnosis.slowdown.explain import (
@@ -45,9 +45,11 @@ def _has_lasted(slowdown: Slowdown, detector: Detector, bar: Sensitivity) -> boo
 
 
 def _is_plain(verdict: Verdict) -> bool:
-    charge = verdict.charge
+    hypothesis = verdict.hypothesis
     return bool(
-        charge and charge.depth > Depth.PHASE and charge.explained >= thresholds.PLAIN_SHARE
+        hypothesis
+        and hypothesis.depth > Depth.PHASE
+        and hypothesis.explained >= thresholds.PLAIN_SHARE
     )
 
 
@@ -60,7 +62,7 @@ def verdict_to_open(
 
 def _will_pass(verdict: Verdict) -> bool:
     is_reading = verdict.cause in (Cause.DISK_IO, Cause.DATA_LOADER_STALL)
-    return is_reading and is_refilling_its_cache(verdict.case)
+    return is_reading and is_refilling_its_cache(verdict.context)
 
 
 def _verdict_above_the_bar(
@@ -82,26 +84,26 @@ def _verdict_above_the_bar(
     if not _has_lasted(slowdown, detector, bar):
         return None
     verdict = judge_slowdown(latest, kind, ranks)
-    charge, case = verdict.charge, verdict.case
-    if latest.ratio < bar.ratio and not (charge and (charge.gpu or charge.nic)):
+    hypothesis, context = verdict.hypothesis, verdict.context
+    if latest.ratio < bar.ratio and not (hypothesis and (hypothesis.gpu or hypothesis.nic)):
         return None
     if is_brief and is_stark:
         return verdict if _is_plain(verdict) else None
     if is_brief:  # A checkpoint could show any other cause.
-        return verdict if charge and charge.is_by_outsider else None
-    if not (charge and charge.is_measured):
+        return verdict if hypothesis and hypothesis.is_by_outsider else None
+    if not (hypothesis and hypothesis.is_measured):
         return verdict if unexplained.is_worth_a_finding(verdict, slowdown, detector, bar) else None
-    if charge.depth is Depth.PHASE and slowdown.lasting_seconds < thresholds.PHASE_SECONDS:
+    if hypothesis.depth is Depth.PHASE and slowdown.lasting_seconds < thresholds.PHASE_SECONDS:
         return None
     is_fading = latest.ratio < slowdown.ratio**0.5
-    if is_fading and not charge.is_local and detector.unheard_at > latest.start:
+    if is_fading and not hypothesis.is_local and detector.unheard_at > latest.start:
         return None  # Stray retransmits can account for the little that is left.
     if shape in (Shape.STEP, Shape.SPIKES):
         return verdict
     if (
         shape is Shape.FROM_BIRTH
-        and charge.depth is Depth.PHASE
-        and not case.before.mean(steps.DATA)
+        and hypothesis.depth is Depth.PHASE
+        and not context.before.mean(steps.DATA)
     ):
         return None  # Only a pipeline's first stage has a loader.
     # These can be there for other reasons, so the cause must have been there all along too.

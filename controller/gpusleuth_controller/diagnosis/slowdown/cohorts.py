@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.history.trails import Ranks, is_heard
+from gpusleuth_controller.diagnosis.history.ranks import Ranks, is_heard
 from gpusleuth_controller.diagnosis.incidents import Incident
 from gpusleuth_controller.diagnosis.slowdown import unexplained
 from gpusleuth_controller.diagnosis.slowdown.alert_criteria import evidence_seconds, verdict_to_open
@@ -128,7 +128,7 @@ class Cohort(msgspec.Struct):
         ]
 
     def _status(self, verdict: Verdict, ranks: Ranks) -> Status:
-        slowdown = verdict.case.slowdown
+        slowdown = verdict.context.slowdown
         is_uneven = slowdown.shape is Shape.SPIKES and not slowdown.is_unbroken
         is_server = self.detectors.keys() == {Step.INFERENCE}
         symptom = Symptom.TAIL_LATENCY if is_uneven or is_server else Symptom.SLOWDOWN
@@ -159,7 +159,7 @@ class Cohort(msgspec.Struct):
         return None
 
     def _is_relapse(self, verdict: Verdict, now: float) -> bool:
-        if verdict.case.slowdown.ratio >= thresholds.MILD_RATIO:
+        if verdict.context.slowdown.ratio >= thresholds.MILD_RATIO:
             return False
         spells = [
             spell for spell in self.mild_spells if now - spell[0] < thresholds.FLAPPING_SECONDS
@@ -182,10 +182,16 @@ class Cohort(msgspec.Struct):
         if _is_still_slow(slowdown, detector):
             known = incident.finding.status
             verdict = judge_slowdown(slowdown, incident.kind, ranks, known.culprit)
-            charge = verdict.charge
-            is_explained = charge and (charge.is_measured or charge.cause is known.cause)
+            hypothesis = verdict.hypothesis
+            is_explained = hypothesis and (
+                hypothesis.is_measured or hypothesis.cause is known.cause
+            )
             goes_on = is_explained or _still_slow_without_cause(incident, verdict, bar)
-            status = self._status(verdict, ranks) if charge or verdict.case.has_baseline else known
+            status = (
+                self._status(verdict, ranks)
+                if hypothesis or verdict.context.has_baseline
+                else known
+            )
             is_elsewhere = False
             if detector.unheard_at == slowdown.end:
                 status, is_elsewhere = _with_ranks_unheard(known, status, verdict, ranks)
@@ -219,11 +225,11 @@ def _with_ranks_unheard(
     known: Status, status: Status, verdict: Verdict, ranks: Ranks
 ) -> tuple[Status, bool]:
     """What an open finding should say, and whether the slowness is now another incident's."""
-    node, charge = known.culprit.node, verdict.charge
-    its, end = ranks.by_node.get(node or ""), verdict.case.slowdown.end
+    node, hypothesis = known.culprit.node, verdict.hypothesis
+    its, end = ranks.by_node.get(node or ""), verdict.context.slowdown.end
     is_unheard = bool(node) and not (its and is_heard(its[0], end))
-    is_of_another = verdict.case.trail.node != node  # The evidence may reach back to its own.
-    is_proven = bool(charge and charge.is_measured and charge.is_local)
+    is_of_another = verdict.context.rank.node != node  # The evidence may reach back to its own.
+    is_proven = bool(hypothesis and hypothesis.is_measured and hypothesis.is_local)
     if known.cause is Cause.UNKNOWN:  # Its culprit stood out only beside its peers.
         is_hearsay = is_unheard and is_of_another and not is_proven
         is_news = (status.cause is not Cause.UNKNOWN and not is_hearsay) or not node
@@ -254,15 +260,15 @@ def _is_still_slow(slowdown: Slowdown, detector: Detector) -> bool:
 
 
 def _still_slow_without_cause(incident: Incident, verdict: Verdict, bar: Sensitivity) -> bool:
-    ratio = verdict.case.slowdown.ratio
-    is_cause_unseen = not verdict.case.has_baseline and incident.shape is not Shape.FROM_BIRTH
+    ratio = verdict.context.slowdown.ratio
+    is_cause_unseen = not verdict.context.has_baseline and incident.shape is not Shape.FROM_BIRTH
     if (
         is_cause_unseen and ratio > incident.ratio**thresholds.UNCHANGED_EXPONENT
     ):  # As after a restart of the controller.
         return True
-    if incident.finding.status.cause is Cause.UNKNOWN and unexplained.is_waiting(verdict.case):
+    if incident.finding.status.cause is Cause.UNKNOWN and unexplained.is_waiting(verdict.context):
         return True
-    if incident.shape is not Shape.STEP or unexplained.is_the_jobs_doing(verdict.case):
+    if incident.shape is not Shape.STEP or unexplained.is_the_jobs_doing(verdict.context):
         return False
     if ratio < min(incident.ratio**0.5, bar.ratio_without_cause):
         return False
@@ -271,4 +277,4 @@ def _still_slow_without_cause(incident: Incident, verdict: Verdict, bar: Sensiti
         and ratio > incident.ratio**thresholds.UNCHANGED_EXPONENT
     ):
         return True
-    return not unexplained.may_be_the_processor(verdict.case, bar)
+    return not unexplained.may_be_the_processor(verdict.context, bar)

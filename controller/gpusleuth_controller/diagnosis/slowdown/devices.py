@@ -19,7 +19,7 @@ from gpusleuth_controller.diagnosis.groups.lateness import (
     even_parts,
     parts_outside,
 )
-from gpusleuth_controller.diagnosis.history.trails import Ranks
+from gpusleuth_controller.diagnosis.history.ranks import Ranks
 from gpusleuth_controller.diagnosis.history.windows import Excerpt, Floats, Spans
 from gpusleuth_controller.diagnosis.slowdown.samples import Sample
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATION, Shape, Slowdown

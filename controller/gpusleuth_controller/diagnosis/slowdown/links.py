@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case, Change
 from gpusleuth_controller.diagnosis.groups.rows import Group, rows_of
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory, Ranks
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Ranks, Trail
+from gpusleuth_controller.diagnosis.hypotheses import Change, Context
 from gpusleuth_controller.diagnosis.slowdown.shortlist import spread
 from gpusleuth_core.signals import Signal, network, rdma
 
@@ -20,16 +20,16 @@ SETTLED_SECONDS = 2.4
 _MEMBERS_ASKED = 16
 
 
-def _sent_signal(trail: Trail, of: Signal) -> Signal | None:
+def _sent_signal(rank: RankHistory, of: Signal) -> Signal | None:
     """None for an interface of a job on CPUs, which has no other way to its peers."""
     if of.name.startswith("rdma."):
         return rdma.SENT
-    return network.SENT if trail.latest.rest.groups else None
+    return network.SENT if rank.latest.rest.groups else None
 
 
-def had_traffic(trail: Trail, healthy: TimeRange, of: Signal, link: str) -> bool:
+def had_traffic(rank: RankHistory, healthy: TimeRange, of: Signal, link: str) -> bool:
     """Where no link's traffic is measured, nothing acquits this one."""
-    if not (sent := _sent_signal(trail, of)) or not healthy.subjects(sent):
+    if not (sent := _sent_signal(rank, of)) or not healthy.subjects(sent):
         return True
     rates = {each: healthy.mean(sent, each) or 0 for each in healthy.subjects(sent)}
     # Collectives move gigabytes, and a port for storage or management is never quite silent.
@@ -37,33 +37,33 @@ def had_traffic(trail: Trail, healthy: TimeRange, of: Signal, link: str) -> bool
     return rates.get(link.removesuffix(network.INBOUND), 0) > least
 
 
-def _follows_the_job(case: Case, change: Change) -> bool:
+def _follows_the_job(context: Context, change: Change) -> bool:
     """The job's bytes per step stay the same, so a steady flow is someone else's."""
-    if not (sent := _sent_signal(case.trail, change.signal)):
+    if not (sent := _sent_signal(context.rank, change.signal)):
         return True
-    flow = case.change(sent, change.subject.removesuffix(network.INBOUND))
+    flow = context.change(sent, change.subject.removesuffix(network.INBOUND))
     if flow is None or not flow.baseline:
         return True
     return abs(flow.rise) / flow.baseline > thresholds.TRAFFIC_FOLLOWING * (
-        1 - 1 / case.slowdown.ratio
+        1 - 1 / context.slowdown.ratio
     )
 
 
-def _seconds_per_step(stretch: TimeRange, group: Group, pace: float) -> float | None:
+def _seconds_per_step(time_range: TimeRange, group: Group, pace: float) -> float | None:
     shares = [
         row.device_seconds / (frame.end - frame.start)
-        for frame in stretch.frames
+        for frame in time_range.frames
         for row in rows_of(frame.rest.groups)
         if row.device_seconds is not None and row.group.key == group.key
     ]
     return fmean(shares) * pace if shares else None
 
 
-def _is_late(case: Case, group: Group, members: Sequence[Trail]) -> bool | None:
+def _is_late(context: Context, group: Group, members: Sequence[RankHistory]) -> bool | None:
     """Even the member that comes last spends longer in it. None without PyTorch's timing."""
-    slowdown, growths = case.slowdown, []
-    for trail in members:
-        member = Case(trail, slowdown, case.kind)
+    slowdown, growths = context.slowdown, []
+    for rank in members:
+        member = Context(rank, slowdown, context.kind)
         before = _seconds_per_step(member.before, group, slowdown.usual)
         during = _seconds_per_step(member.during, group, slowdown.pace)
         if before is None or during is None:
@@ -72,38 +72,40 @@ def _is_late(case: Case, group: Group, members: Sequence[Trail]) -> bool | None:
     return min(growths) > thresholds.LATE_GROUP * slowdown.lost_per_step
 
 
-def held_groups(case: Case, *, crossing: bool = False) -> list[Group]:
+def held_groups(context: Context, *, crossing: bool = False) -> list[Group]:
     """The rank's groups that may be held up. With `crossing`, only those that leave its node."""
-    by_number = (case.devices.ranks if case.devices else Ranks([case.trail])).by_number
-    earlier = {row.group.key: row for f in case.during.frames[:1] for row in rows_of(f.rest.groups)}
+    by_number = (context.devices.ranks if context.devices else Ranks([context.rank])).by_number
+    earlier = {
+        row.group.key: row for f in context.during.frames[:1] for row in rows_of(f.rest.groups)
+    }
     held = []
-    for row in rows_of(case.trail.latest.rest.groups):
+    for row in rows_of(context.rank.latest.rest.groups):
         asked = spread(row.group.members, _MEMBERS_ASKED)
         members = [by_number[rank] for rank in asked if rank in by_number]
-        nearby = {trail.number for trail in case.trail.home.trails}
+        nearby = {history.number for history in context.rank.home.ranks}
         is_local = 0 < len(row.group.members) <= len(nearby) and nearby >= {*row.group.members}
         is_idle = row.group.key in earlier and earlier[row.group.key].enqueued == row.completed
         if is_idle or (crossing and is_local):
             continue
-        if _is_late(case, row.group, members or [case.trail]) is not False:
+        if _is_late(context, row.group, members or [context.rank]) is not False:
             held.append(row.group)
     return held
 
 
-def on_the_jobs_path(case: Case, changes: Sequence[Change]) -> list[Change]:
+def on_the_jobs_path(context: Context, changes: Sequence[Change]) -> list[Change]:
     """Those of a link's signals that can be held against it."""
-    if case.devices and case.slowdown.age < SETTLED_SECONDS:
+    if context.devices and context.slowdown.age < SETTLED_SECONDS:
         return []
     kept = [
         change
         for change in changes
         if not change.subject
         or (
-            had_traffic(case.trail, case.before, change.signal, change.subject)
-            and _follows_the_job(case, change)
+            had_traffic(context.rank, context.before, change.signal, change.subject)
+            and _follows_the_job(context, change)
         )
     ]
     is_off_the_path = (
-        kept and case.trail.latest.rest.groups and not held_groups(case, crossing=True)
+        kept and context.rank.latest.rest.groups and not held_groups(context, crossing=True)
     )
     return [] if is_off_the_path else kept

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.history.trails import Ranks
+from gpusleuth_controller.diagnosis.history.ranks import Ranks
 from gpusleuth_controller.diagnosis.history.windows import WINDOW_SECONDS, Spans
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATION, Reference
 

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory, Ranks
 from gpusleuth_controller.diagnosis.history.time_ranges import TICK, TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Ranks, Trail
 from gpusleuth_controller.diagnosis.history.windows import WINDOW_SECONDS
 from gpusleuth_controller.diagnosis.slowdown.devices import Devices
 from gpusleuth_controller.diagnosis.slowdown.locate import (
@@ -43,11 +43,11 @@ _Item = TypeVar("_Item")
 
 
 class Shortlist(NamedTuple):
-    suspects: list[Trail]  # They stand out, the latest first.
-    sampled: list[Trail]  # Where none does, these stand for all.
-    leads: list[Trail]  # And these have an indicator against them.
-    others: list[Trail]  # To compare with. The runners-up come first.
-    peer: Trail | None  # Stands in for the past of a job that has never been healthy.
+    suspects: list[RankHistory]  # They stand out, the latest first.
+    sampled: list[RankHistory]  # Where none does, these stand for all.
+    leads: list[RankHistory]  # And these have an indicator against them.
+    others: list[RankHistory]  # To compare with. The runners-up come first.
+    peer: RankHistory | None  # Stands in for the past of a job that has never been healthy.
 
 
 def spread(items: Sequence[_Item], count: int) -> list[_Item]:
@@ -106,20 +106,22 @@ def shortlist(
     return Shortlist([], sampled, leads, rest, peer)
 
 
-def _leads(ranks: Ranks, slowdown: Slowdown, kind: int, blamed: Culprit | None) -> list[Trail]:
+def _leads(
+    ranks: Ranks, slowdown: Slowdown, kind: int, blamed: Culprit | None
+) -> list[RankHistory]:
     span = slowdown.start + WINDOW_SECONDS, math.inf
     indicators = ranks.excerpt([span], _WINDOWS_OF_INDICATORS)["indicator"]
     strengths = np.fmax.reduce(indicators, axis=0, initial=0)
     leads = [ranks[n] for n in _largest(strengths, _MOST_LEADS) if strengths[n] >= 1]
     if blamed and blamed.node:  # In time its readings come to look usual.
         on_node = ranks.by_node.get(blamed.node, [])
-        leads += [trail for trail in on_node if blamed.pid in (None, trail.pid)][:_MOST_LEADS]
+        leads += [rank for rank in on_node if blamed.pid in (None, rank.pid)][:_MOST_LEADS]
     if len(ranks) <= FEW_RANKS:
         latest = [TimeRange(t, t.latest.start + TICK, t.latest.end, kind) for t in ranks]
         for signal, smallest in _SERIES_OF_LEADS.items():
             means = [each.mean(signal) or 0 for each in latest]
             bar = 2 * median_low(means) + smallest
-            for trail in (trail for trail, mean in zip(ranks, means, strict=True) if mean >= bar):
-                if (TimeRange(trail, slowdown.start, slowdown.end, kind).mean(signal) or 0) >= bar:
-                    leads.append(trail)
+            for rank in (rank for rank, mean in zip(ranks, means, strict=True) if mean >= bar):
+                if (TimeRange(rank, slowdown.start, slowdown.end, kind).mean(signal) or 0) >= bar:
+                    leads.append(rank)
     return list(dict.fromkeys(leads))

@@ -8,7 +8,7 @@ itself gets slower for minutes: a busy sibling thread, a shared cache, the hyper
 import math
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case
+from gpusleuth_controller.diagnosis.hypotheses import Context
 from gpusleuth_controller.diagnosis.slowdown.detect import Detector
 from gpusleuth_controller.diagnosis.slowdown.explain import Verdict
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Shape, Slowdown
@@ -21,20 +21,24 @@ def is_worth_a_finding(
     verdict: Verdict, slowdown: Slowdown, detector: Detector, bar: Sensitivity
 ) -> bool:
     """The verdict is on the last seconds of the slowdown."""
-    case = verdict.case
+    context = verdict.context
     is_long = slowdown.seconds >= thresholds.UNPROVEN_SECONDS
     is_long = is_long and len(slowdown.samples) >= thresholds.UNPROVEN_SAMPLES
     if not is_long or slowdown.shape not in (Shape.STEP, Shape.DRIFT):
         return False
-    if not detector.is_beyond_noise(slowdown) or is_the_jobs_doing(case) or case.may_be_its_batches:
+    if (
+        not detector.is_beyond_noise(slowdown)
+        or is_the_jobs_doing(context)
+        or context.may_be_its_batches
+    ):
         return False
     if slowdown.seconds < thresholds.STAY_GROWTH * detector.longest_stay(slowdown):
         return False
     is_large = slowdown.ratio >= bar.ratio_without_cause
-    if is_waiting(case):
+    if is_waiting(context):
         return is_large or not bar.seconds
     is_the_processor = verdict.cause is not Cause.WORKLOAD_IMBALANCE and may_be_the_processor(
-        case, bar
+        context, bar
     )
     return slowdown.shape is Shape.STEP and is_large and not is_the_processor
 
@@ -43,57 +47,57 @@ def must_last_longer(verdict: Verdict, slowdown: Slowdown, detector: Detector) -
     """Not while ranks are unheard: it may have a cause and a culprit that are out of sight."""
     if detector.unheard_at >= slowdown.end:
         return False
-    if verdict.charge or slowdown.seconds >= thresholds.UNEXPLAINED_SECONDS:
+    if verdict.hypothesis or slowdown.seconds >= thresholds.UNEXPLAINED_SECONDS:
         return False
     # A rank that the hypervisor has robbed stands out, but is no culprit.
-    is_robbed = _stolen(verdict.case) >= verdict.case.slowdown.lost_per_step / 2
+    is_robbed = _stolen(verdict.context) >= verdict.context.slowdown.lost_per_step / 2
     return is_robbed or not verdict.culprit.node
 
 
-def _stolen(case: Case) -> float:
+def _stolen(context: Context) -> float:
     """Seconds per step, if the job's CPUs on this node were withheld one after the other."""
-    return max(case.rise(scheduler.CPU_STEAL), 0) * case.slowdown.pace
+    return max(context.rise(scheduler.CPU_STEAL), 0) * context.slowdown.pace
 
 
-def is_waiting(case: Case) -> bool:
+def is_waiting(context: Context) -> bool:
     """A host sleeps or the GPUs wait for each other, so the processor's speed is not the reason."""
-    gpus_wait = case.devices and case.devices.waiting_by and not case.stands_out
-    return _is_asleep(case) or bool(gpus_wait and case.slowdown.is_unbroken)
+    gpus_wait = context.devices and context.devices.waiting_by and not context.stands_out
+    return _is_asleep(context) or bool(gpus_wait and context.slowdown.is_unbroken)
 
 
-def _is_asleep(case: Case) -> bool:
+def _is_asleep(context: Context) -> bool:
     """The others wait for a rank that neither runs nor wants to, which no processor explains."""
-    before, during = case.before.own_time(), case.during.own_time()
-    computing = case.extra_computing()
-    if not (case.stands_out and case.others and before and during) or computing is None:
+    before, during = context.before.own_time(), context.during.own_time()
+    computing = context.extra_computing()
+    if not (context.stands_out and context.others and before and during) or computing is None:
         return False
-    asleep = during - before - computing - case.per_step(scheduler.RUN_DELAY)
+    asleep = during - before - computing - context.per_step(scheduler.RUN_DELAY)
     # A loader has its own rules, and checkpoints fall in only some steps.
-    asleep -= max(case.rise(steps.DATA), 0)
-    slowdown = case.slowdown
+    asleep -= max(context.rise(steps.DATA), 0)
+    slowdown = context.slowdown
     return slowdown.is_unbroken and asleep >= max(
         thresholds.ASLEEP_SHARE * slowdown.lost_per_step,
         (thresholds.SMALLEST_RATIO - 1) * slowdown.usual,
     )
 
 
-def is_the_jobs_doing(case: Case) -> bool:
+def is_the_jobs_doing(context: Context) -> bool:
     """All its ranks compute more on purpose, or a server spends longer between its requests."""
-    lost = case.slowdown.lost_per_step
+    lost = context.slowdown.lost_per_step
     # A server that polls never sleeps, so a lighter load looks like longer handling.
-    if case.rise(steps.HANDLING) - case.per_step_waiting_for_device() > lost / 2:
+    if context.rise(steps.HANDLING) - context.per_step_waiting_for_device() > lost / 2:
         return True
-    return case.work_growth / case.work_excess() >= math.pow(
-        case.slowdown.ratio, thresholds.WORK_EXPONENT
+    return context.work_growth / context.work_excess() >= math.pow(
+        context.slowdown.ratio, thresholds.WORK_EXPONENT
     )
 
 
-def may_be_the_processor(case: Case, bar: Sensitivity) -> bool:
+def may_be_the_processor(context: Context, bar: Sensitivity) -> bool:
     """The lost time was spent computing, or withheld by the hypervisor."""
-    if case.slowdown.ratio >= bar.ratio_beyond_any_processor:
+    if context.slowdown.ratio >= bar.ratio_beyond_any_processor:
         return False
-    if (computing := case.extra_computing()) is None:
-        return not case.has_baseline
+    if (computing := context.extra_computing()) is None:
+        return not context.has_baseline
     # Loader workers that share the rank's CPU are slower on it too.
-    computing += max(case.per_step(scheduler.CPU_TAKEN, scheduler.OWN_HELPERS), 0)
-    return computing + _stolen(case) >= case.slowdown.lost_per_step / 2
+    computing += max(context.per_step(scheduler.CPU_TAKEN, scheduler.OWN_HELPERS), 0)
+    return computing + _stolen(context) >= context.slowdown.lost_per_step / 2

@@ -1,6 +1,6 @@
 """Puts a verdict into the words of a finding."""
 
-from gpusleuth_controller.diagnosis.cases import Case, Change, name_of
+from gpusleuth_controller.diagnosis.hypotheses import Change, Context, name_of
 from gpusleuth_controller.diagnosis.slowdown.explain import Verdict
 from gpusleuth_controller.diagnosis.slowdown.links import held_groups
 from gpusleuth_core.findings import Impact, Phase, Severity, Status, Symptom
@@ -20,35 +20,35 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-def _grown_phase(case: Case) -> Change | None:
-    changes = [c for phase in _PHASES if (c := case.change(phase)) and c.baseline is not None]
+def _grown_phase(context: Context) -> Change | None:
+    changes = [c for phase in _PHASES if (c := context.change(phase)) and c.baseline is not None]
     grown = max(changes, key=lambda change: change.rise, default=None)
-    return grown if grown and grown.rise > case.slowdown.lost_per_step / 3 else None
+    return grown if grown and grown.rise > context.slowdown.lost_per_step / 3 else None
 
 
 def status_of(verdict: Verdict, symptom: Symptom, ranks: int) -> Status:
-    case, charge, slowdown = verdict.case, verdict.charge, verdict.case.slowdown
+    context, hypothesis, slowdown = verdict.context, verdict.hypothesis, verdict.context.slowdown
     percent = round(100 * (slowdown.ratio - 1))
     culprit = verdict.culprit
     has_culprit = culprit.pid is not None
-    if charge:
-        several = "" if has_culprit or not charge.is_local else ", and other ranks likewise"
-        reason = f" because {charge.clause}{several}"
-        chain, changes, action = [*charge.chain], charge.changes, charge.action
-    elif case.is_crowded_out and not has_culprit:
+    if hypothesis:
+        several = "" if has_culprit or not hypothesis.is_local else ", and other ranks likewise"
+        reason = f" because {hypothesis.clause}{several}"
+        chain, changes, action = [*hypothesis.chain], hypothesis.changes, hypothesis.action
+    elif context.is_crowded_out and not has_culprit:
         reason = ": several ranks queue for a CPU, and no neighbour or limit accounts for it"
         chain = ["several ranks are ready but have no CPU"]
-        changes = case.changes(scheduler.RUN_DELAY)
+        changes = context.changes(scheduler.RUN_DELAY)
         action = "Give the job more CPUs, or its ranks fewer threads and loader workers."
-    elif case.devices and case.devices.waiting_by and not verdict.stands_out:
-        groups = ", ".join(map(str, held_groups(case)[:3])) or "their collectives"
+    elif context.devices and context.devices.waiting_by and not verdict.stands_out:
+        groups = ", ".join(map(str, held_groups(context)[:3])) or "their collectives"
         reason = f": the GPUs wait longer in {groups}, and no measured cause accounts for it"
         chain, changes = ["no host is late, and no GPU computes for longer than the others"], []
         action = (
             "Check the fabric and the switches between these ranks, for example with nccl-tests."
         )
     else:
-        grown = _grown_phase(case)
+        grown = _grown_phase(context)
         who = f"{name_of(culprit)} on {culprit.node}" if has_culprit else "more than one rank"
         where = f", mostly in the {_PHASES[grown.signal]}" if grown else ""
         reason = f": {who} loses time{where}, and no measured cause accounts for it"

@@ -1,6 +1,6 @@
 """Gives each finding its timeline, and extends that whenever the finding changes.
 
-Trails hold only the last seconds, so each change adds those to the columns that the finding has.
+History holds only the last seconds, so each change adds those to the columns that the finding has.
 Nothing is done while no finding changes, and only a few ranks are ever read in full.
 """
 
@@ -12,9 +12,9 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
-from gpusleuth_controller.diagnosis.cases import Change
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange, busy_ns
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.hypotheses import Change
 from gpusleuth_controller.diagnosis.timelines.checks import checks_of, telltale_of
 from gpusleuth_controller.diagnosis.timelines.timeline_columns import Columns
 from gpusleuth_controller.diagnosis.timelines.timeline_rows import (
@@ -39,7 +39,7 @@ _LATEST_COLUMNS = 3  # About what the evidence was measured over.
 
 
 # The ranks that are worth showing beside a culprit, and how many the job has.
-Shown = Callable[[Culprit], tuple[Sequence[Trail], int]]
+Shown = Callable[[Culprit], tuple[Sequence[RankHistory], int]]
 
 
 class Timelines(msgspec.Struct):
@@ -51,7 +51,9 @@ class Timelines(msgspec.Struct):
     def as_published(self, findings: list[Finding]) -> list[Finding]:
         return [replace(each, timeline=self.packed.get(each.name, "")) for each in findings]
 
-    def _attach(self, finding: Finding, ranks: Sequence[Trail], count: int, now: float) -> Finding:
+    def _attach(
+        self, finding: Finding, ranks: Sequence[RankHistory], count: int, now: float
+    ) -> Finding:
         packed = self.packed.pop(finding.name, "")
         try:
             if ranks and finding.status.symptom is not Symptom.INEFFICIENCY:  # It has no onset.
@@ -74,7 +76,7 @@ def _medians(rows: Iterable[Mapping[int, Spent]], part: str) -> dict[int, float]
 
 class _Update:
     def __init__(
-        self, status: Status, ranks: Sequence[Trail], earlier: Timeline | None, now: float
+        self, status: Status, ranks: Sequence[RankHistory], earlier: Timeline | None, now: float
     ) -> None:
         self._status, self._earlier, self._names = status, earlier, names_of(ranks)
         self._focus = focus = self._choose_focus(ranks)
@@ -83,7 +85,7 @@ class _Update:
         latest = latest_steps(focus)
         self._kind = latest[-1].kind if latest else Step.TRAINING
         self._started = seconds_of(status.started_at) if status.started_at else now
-        last_heard = max(ranks, key=lambda trail: trail.heard_until)
+        last_heard = max(ranks, key=lambda rank: rank.heard_until)
         step = median(map(busy_ns, latest)) / SECOND_NS if latest else 0
         frames = (*unbroken_frames(focus), *unbroken_frames(last_heard))
         self._columns = Columns(earlier, frames, self._started, step)
@@ -94,7 +96,7 @@ class _Update:
         if not self._before.steps and (peer := next((t for t in ranks if t is not focus), None)):
             self._before = TimeRange(peer, start, end, self._kind)  # It has no healthy past.
 
-    def _choose_focus(self, ranks: Sequence[Trail]) -> Trail:
+    def _choose_focus(self, ranks: Sequence[RankHistory]) -> RankHistory:
         candidates = suspects(self._status.culprit, ranks)
         if earlier := self._earlier:
             candidates = [t for t in candidates if self._names[t] == earlier.focus] or candidates
@@ -104,7 +106,7 @@ class _Update:
         earlier, same, columns = self._earlier, self._same, self._columns
         rows = rows_of(self._names, self._focus)
         spent = {name: spent_by_column(t, columns.fresh, columns.width) for name, t in rows.items()}
-        focus_row = next(name for name, trail in rows.items() if trail is self._focus)
+        focus_row = next(name for name, rank in rows.items() if rank is self._focus)
         peers = [row for name, row in spent.items() if name != focus_row]
         return Timeline(
             width=columns.width,
@@ -158,11 +160,11 @@ class _Update:
 
     def _line(self, known: Line) -> Line:
         signal, width = all_signals()[known.signal], self._columns.width
-        stretches = {
+        time_ranges = {
             column: TimeRange(self._focus, column * width, (column + 1) * width, self._kind)
             for column in self._columns.fresh
         }
-        fresh = {column: each.mean(signal, known.subject) for column, each in stretches.items()}
+        fresh = {column: each.mean(signal, known.subject) for column, each in time_ranges.items()}
         return replace(known, values=self._columns.joined(known.values, fresh))
 
     def _subject(self, signal: Signal, observed: float) -> str | None:

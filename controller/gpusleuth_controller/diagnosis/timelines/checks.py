@@ -3,8 +3,8 @@
 This only shows a reader the figures. The verdict is the causes' own, and does not depend on it.
 """
 
-from gpusleuth_controller.diagnosis.cases import Change
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
+from gpusleuth_controller.diagnosis.hypotheses import Change
 from gpusleuth_core.findings import Cause, Evidence, Status, Symptom
 from gpusleuth_core.signals import (
     Bad,

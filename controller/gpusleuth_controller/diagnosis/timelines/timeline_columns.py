@@ -1,4 +1,4 @@
-"""A timeline's columns: those that it has, and those that the ranks' trails can add."""
+"""A timeline's columns: those that it has, and those that history can add."""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,7 @@
 """What NVML's GPM measured of a rank's GPU during a kernel window. It needs Hopper or later."""
 
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
-from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_core.batches import Step
 from gpusleuth_core.findings import Evidence
 from gpusleuth_core.signals import gpu
@@ -14,9 +14,9 @@ _LABELS = {
 }
 
 
-def read_gauges(trail: Trail, start: float, end: float) -> Gauges:
-    during = TimeRange(trail, start, end, Step.TRAINING)
-    if not (place := next(iter(during.subjects(gpu.MIG_IN_USE)), trail.gpu)):
+def read_gauges(rank: RankHistory, start: float, end: float) -> Gauges:
+    during = TimeRange(rank, start, end, Step.TRAINING)
+    if not (place := next(iter(during.subjects(gpu.MIG_IN_USE)), rank.gpu)):
         return {}
     means = {signal.name: during.mean(signal, place) for signal in _LABELS}
     return {name: round(mean, 3) for name, mean in means.items() if mean is not None}

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from gpusleuth_controller.diagnosis.cases import name_of
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
+from gpusleuth_controller.diagnosis.hypotheses import name_of
 from gpusleuth_controller.diagnosis.kernels.live.windows import KernelTime, Records
 from gpusleuth_controller.diagnosis.kernels.wording import short
 from gpusleuth_core.findings import Cause, Evidence, Finding, timestamp
@@ -88,10 +88,10 @@ class KernelSpeeds(msgspec.Struct):
                 yield from (key for key in (each.suspect, each.peer) if key not in each.times)
 
     def look(
-        self, trail: Trail, records: Records, start: float, slowdowns: Sequence[Finding]
+        self, rank: RankHistory, records: Records, start: float, slowdowns: Sequence[Finding]
     ) -> Iterator[Finding]:
         """Yields the findings about which this window has settled it."""
-        key = f"{trail.node}/{trail.pid}"
+        key = f"{rank.node}/{rank.pid}"
         for finding in slowdowns:
             each = self.comparisons.get(finding.name)
             if not each or each.sentence or key not in (each.suspect, each.peer):
@@ -103,7 +103,7 @@ class KernelSpeeds(msgspec.Struct):
                 for kind, time in records.kernel_times().items()
             }
             if key == each.peer:
-                each.peer_name = f"{name_of(trail.culprit)} on {trail.node}"
+                each.peer_name = f"{name_of(rank.culprit)} on {rank.node}"
             if len(each.times) == 2:
                 each.conclude()
                 yield finding

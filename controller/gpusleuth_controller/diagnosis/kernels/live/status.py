@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpusleuth_controller.diagnosis.cases import culprit_in_common, name_of
-from gpusleuth_controller.diagnosis.history.trails import Trail
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
+from gpusleuth_controller.diagnosis.hypotheses import culprit_in_common, name_of
 from gpusleuth_controller.diagnosis.kernels.anomalies import as_finding
 from gpusleuth_controller.diagnosis.kernels.incidents import seconds
 from gpusleuth_controller.diagnosis.kernels.live.baselines import Verdict
@@ -20,17 +20,17 @@ from gpusleuth_core.findings import Impact, Status
 
 
 def kernel_status(
-    job: JobId, verdict: Verdict, gauges: Gauges, guilty: Sequence[Trail], trail: Trail
+    job: JobId, verdict: Verdict, gauges: Gauges, guilty: Sequence[RankHistory], rank: RankHistory
 ) -> Status:
-    """The verdict is that on `trail`, which is one of the guilty."""
+    """The verdict is that on `rank`, which is one of the guilty."""
     story, percent = verdict.problem.story, round(100 * (verdict.pace / verdict.usual_pace - 1))
-    where = f"{name_of(trail.culprit)} on {trail.node}"
+    where = f"{name_of(rank.culprit)} on {rank.node}"
     others = f" and {len(guilty) - 1} more" if guilty[1:] else ""
     culprit = culprit_in_common(guilty)
     return replace(
         as_finding(verdict.problem, job).status,
         summary=f"{story.headline} in {where}{others}, which makes steps {percent}% slower.",
-        culprit=culprit if guilty[1:] else replace(culprit, gpu=trail.gpu),
+        culprit=culprit if guilty[1:] else replace(culprit, gpu=rank.gpu),
         impact=Impact(slowdown_percent=percent),
         chain=[
             *story.chain,

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusleuth_controller.diagnosis.history.membership import Membership
-from gpusleuth_controller.diagnosis.history.trails import Trail, gpus_of
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory, gpus_of
 from gpusleuth_controller.diagnosis.kernels.live.baselines import KERNEL_CAUSES, Baseline, Verdict
 from gpusleuth_controller.diagnosis.kernels.live.gauges import Gauges, read_gauges
 from gpusleuth_controller.diagnosis.kernels.live.speeds import KernelSpeeds
@@ -50,8 +50,8 @@ class _Suspect(msgspec.Struct):
     acquittals: int = 0
 
 
-def _key(trail: Trail) -> str:
-    return f"{trail.node}/{trail.pid}"
+def _key(rank: RankHistory) -> str:
+    return f"{rank.node}/{rank.pid}"
 
 
 class KernelWatch(msgspec.Struct):
@@ -69,11 +69,15 @@ class KernelWatch(msgspec.Struct):
     knows_origin: bool = False  # The finding comes from a window with operators and lines.
 
     def look(
-        self, trail: Trail, ranks: Sequence[Trail], slowdowns: Sequence[Finding], now: float
+        self,
+        rank: RankHistory,
+        ranks: Sequence[RankHistory],
+        slowdowns: Sequence[Finding],
+        now: float,
     ) -> list[Finding]:
-        """At the window in the trail's latest frame."""
-        window, key = trail.latest.kernels, _key(trail)
-        start = min(trail.latest.time(window.start_ns), now)
+        """At the window in the rank's latest frame."""
+        window, key = rank.latest.kernels, _key(rank)
+        start = min(rank.latest.time(window.start_ns), now)
         self.looked_at[key] = start
         if len(self.looked_at) > len(ranks):
             present = set(map(_key, ranks))
@@ -82,8 +86,8 @@ class KernelWatch(msgspec.Struct):
             return []
         records = Records(window)
         self._follow_slow_gpus(slowdowns)
-        compared = list(self.speeds.look(trail, records, start, slowdowns))
-        changed = self._judge(trail, records, ranks, slowdowns, start, now)
+        compared = list(self.speeds.look(rank, records, start, slowdowns))
+        changed = self._judge(rank, records, ranks, slowdowns, start, now)
         return changed + [self.speeds.told(each) for each in compared if not self.speaks_for(each)]
 
     def _follow_slow_gpus(self, slowdowns: Sequence[Finding]) -> None:
@@ -94,20 +98,20 @@ class KernelWatch(msgspec.Struct):
 
     def _judge(
         self,
-        trail: Trail,
+        rank: RankHistory,
         records: Records,
-        ranks: Sequence[Trail],
+        ranks: Sequence[RankHistory],
         slowdowns: Sequence[Finding],
         start: float,
         now: float,
     ) -> list[Finding]:
-        window, key = trail.latest.kernels, _key(trail)
-        gauges = read_gauges(trail, start, start + records.seconds)
+        window, key = rank.latest.kernels, _key(rank)
+        gauges = read_gauges(rank, start, start + records.seconds)
         for baseline in self.baselines:
             if steps := baseline.fitting_steps(records):
                 baseline.used_at = now
                 if verdict := baseline.judge(steps, key):
-                    return self._convict(trail, verdict, gauges, ranks, slowdowns, start, now)
+                    return self._convict(rank, verdict, gauges, ranks, slowdowns, start, now)
                 if not (slowdowns or self.suspects):
                     baseline.learn(window, steps, gauges, key, now)
                 return self._acquit(key, now)
@@ -189,34 +193,34 @@ class KernelWatch(msgspec.Struct):
 
     def _convict(
         self,
-        trail: Trail,
+        history: RankHistory,
         verdict: Verdict,
         gauges: Gauges,
-        ranks: Sequence[Trail],
+        ranks: Sequence[RankHistory],
         slowdowns: Sequence[Finding],
         start: float,
         now: float,
     ) -> list[Finding]:
-        key, cause = _key(trail), verdict.problem.key[0]
+        key, cause = _key(history), verdict.problem.key[0]
         if key not in self._guilty() and (
             key not in self.suspects or self.suspects[key].cause != cause
         ):
-            self.suspects[key] = _Suspect(trail.node, trail.pid, cause, start, now)
+            self.suspects[key] = _Suspect(history.node, history.pid, cause, start, now)
         suspect = self.suspects[key]
         suspect.convictions, suspect.acquittals, suspect.seen_at = suspect.convictions + 1, 0, now
         if key not in (guilty := self._guilty()):
             return []
         status = kernel_status(
-            self.job, verdict, gauges, [rank for rank in ranks if _key(rank) in guilty], trail
+            self.job, verdict, gauges, [rank for rank in ranks if _key(rank) in guilty], history
         )
         if not self.finding:
             self._open(status, slowdowns, suspect.since, now)
         assert self.finding
         lost_share = 1 - verdict.usual_pace / verdict.pace
-        gpus = gpus_of([trail, *(rank for rank in ranks if rank is not trail)])
+        gpus = gpus_of([history, *(rank for rank in ranks if rank is not history)])
         self.gpu_seconds_lost += lost_share * max(now - self.counted_until, 0) * gpus
         self.counted_until, known = now, self.finding.status
-        has_origins = bool(trail.latest.kernels.origins)
+        has_origins = bool(history.latest.kernels.origins)
         is_news = status.culprit != known.culprit or has_origins > self.knows_origin
         if not is_news and now - self.published_at < _REFRESH_SECONDS:
             return []

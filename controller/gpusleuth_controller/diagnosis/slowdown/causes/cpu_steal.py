@@ -8,13 +8,13 @@ also yields to any cause that is measured on the rank, and has the high bar of a
 """
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
+from gpusleuth_controller.diagnosis.hypotheses import Context, Depth, Hypothesis
 from gpusleuth_core.findings import Cause
 
 
-def examine(case: Case) -> Charge | None:
-    slowdown, steal = case.slowdown, case.worst_steal
+def examine(context: Context) -> Hypothesis | None:
+    slowdown, steal = context.slowdown, context.worst_steal
     if (
         steal is None
         or slowdown.age < thresholds.PASSING_SECONDS
@@ -22,18 +22,18 @@ def examine(case: Case) -> Charge | None:
     ):
         return None
     lately = TimeRange(
-        case.trail, slowdown.end - thresholds.PASSING_SECONDS, slowdown.end, case.kind
+        context.rank, slowdown.end - thresholds.PASSING_SECONDS, slowdown.end, context.kind
     )
     lasting = (lately.mean(steal.signal, steal.subject) or 0) - (steal.baseline or 0)
     explained = min(steal.rise, lasting) / slowdown.lost_share
-    if explained < 0.5 or case.per_step_waiting_for_device() > slowdown.lost_per_step / 2:
+    if explained < 0.5 or context.per_step_waiting_for_device() > slowdown.lost_per_step / 2:
         return None
-    node = case.trail.node
-    return Charge(
+    node = context.rank.node
+    return Hypothesis(
         Cause.CPU_INTERFERENCE,
         explained=explained,
         correlation=None,
-        clause=f"{case.where} is losing its CPU to the hypervisor",
+        clause=f"{context.where} is losing its CPU to the hypervisor",
         chain=[f"the hypervisor withholds a CPU of {node} for {steal.observed:.0%} of the time"],
         changes=[steal],
         action=f"Nothing on {node} is to blame: its host is overcommitted, or its CPU credits are "

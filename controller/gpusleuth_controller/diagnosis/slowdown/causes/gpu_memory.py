@@ -6,28 +6,28 @@ by about as much as the job lost.
 Acquits: memory that is merely full. Caching allocators keep it so.
 """
 
-from gpusleuth_controller.diagnosis.cases import Case, Charge
+from gpusleuth_controller.diagnosis.hypotheses import Context, Hypothesis
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import cuda, gpu
 
 HAS_INDICATORS = True
 
 
-def examine(case: Case) -> Charge | None:
-    failures, spent = case.change(cuda.ALLOCATION_FAILURES), case.change(cuda.ALLOCATION_TIME)
+def examine(context: Context) -> Hypothesis | None:
+    failures, spent = context.change(cuda.ALLOCATION_FAILURES), context.change(cuda.ALLOCATION_TIME)
     if failures is None or spent is None or failures.rise <= 0:
         return None
-    return Charge(
+    return Hypothesis(
         Cause.GPU_MEMORY,
-        explained=spent.rise / case.slowdown.lost_share,
+        explained=spent.rise / context.slowdown.lost_share,
         correlation=None,
-        clause=f"{case.where} keeps running out of GPU memory",
+        clause=f"{context.where} keeps running out of GPU memory",
         chain=[
-            f"allocations on the GPU of {case.name} are refused",
+            f"allocations on the GPU of {context.name} are refused",
             "the allocator empties its cache, which waits for the GPU, and tries again",
         ],
-        changes=[failures, spent, *case.changes(gpu.NEIGHBOUR_MEMORY, subject=case.gpu)],
+        changes=[failures, spent, *context.changes(gpu.NEIGHBOUR_MEMORY, subject=context.gpu)],
         action="Use a smaller batch or PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and check "
         "that no other process holds memory on the GPU.",
-        gpu=case.gpu,
+        gpu=context.gpu,
     )

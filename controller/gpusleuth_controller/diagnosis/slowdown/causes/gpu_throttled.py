@@ -8,7 +8,7 @@ clock that fell because the GPU had nothing to do.
 """
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case, Charge
+from gpusleuth_controller.diagnosis.hypotheses import Context, Hypothesis
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import gpu
 
@@ -21,21 +21,21 @@ _REASONS = {
 HAS_INDICATORS = True
 
 
-def examine(case: Case) -> Charge | None:
-    if not (device := case.gpu) or not (clock := case.change(gpu.SM_CLOCK, device)):
+def examine(context: Context) -> Hypothesis | None:
+    if not (device := context.gpu) or not (clock := context.change(gpu.SM_CLOCK, device)):
         return None
-    usual = clock.baseline or case.during.mean(gpu.SM_CLOCK_MAX, device)
-    signal = next((s for s in _REASONS if (case.during.mean(s, device) or 0) > 0.3), None)
+    usual = clock.baseline or context.during.mean(gpu.SM_CLOCK_MAX, device)
+    signal = next((s for s in _REASONS if (context.during.mean(s, device) or 0) > 0.3), None)
     if not (usual and signal) or (drop := 1 - clock.observed / usual) < thresholds.CLOCK_DROP:
         return None
     reason, remedy = _REASONS[signal]
-    return Charge(
+    return Hypothesis(
         Cause.GPU_THROTTLED,
-        explained=drop / (1 - 1 / case.slowdown.ratio),
+        explained=drop / (1 - 1 / context.slowdown.ratio),
         correlation=None,
-        clause=f"the GPU of {case.where} is slowed by {reason}",
+        clause=f"the GPU of {context.where} is slowed by {reason}",
         chain=[f"{reason} lowers the GPU's clock from {usual:.0f} to {clock.observed:.0f} MHz"],
-        changes=[clock, *case.changes(signal, gpu.TEMPERATURE, gpu.POWER_LIMIT, subject=device)],
-        action=f"{remedy}: {device} on {case.trail.node}.",
+        changes=[clock, *context.changes(signal, gpu.TEMPERATURE, gpu.POWER_LIMIT, subject=device)],
+        action=f"{remedy}: {device} on {context.rank.node}.",
         gpu=device,
     )

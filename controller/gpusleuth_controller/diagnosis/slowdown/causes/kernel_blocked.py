@@ -8,48 +8,52 @@ that leave the GPU as busy as before. A measured fault of the GPU comes first.
 """
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case, Charge, Depth
 from gpusleuth_controller.diagnosis.history.time_ranges import TimeRange
+from gpusleuth_controller.diagnosis.hypotheses import Context, Depth, Hypothesis
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import Signal, cuda, steps
 
 HAS_INDICATORS = True
 
 
-def _per_step(stretch: TimeRange, signal: Signal) -> float | None:
+def _per_step(time_range: TimeRange, signal: Signal) -> float | None:
     """Over the windows that measured it, or probes that came back on would look like a rise."""
     amounts = [
         (value, frame.end - frame.start)
-        for frame in stretch.frames
+        for frame in time_range.frames
         for _, value in frame.signals.readings(signal.name)
     ]
-    if not amounts or not (duration := stretch.mean(steps.DURATION)):
+    if not amounts or not (duration := time_range.mean(steps.DURATION)):
         return None
     return duration * sum(value for value, _ in amounts) / sum(span for _, span in amounts)
 
 
-def examine(case: Case) -> Charge | None:
-    before, during = (_per_step(stretch, cuda.SYNCS) for stretch in (case.before, case.during))
+def examine(context: Context) -> Hypothesis | None:
+    before, during = (
+        _per_step(time_range, cuda.SYNCS) for time_range in (context.before, context.during)
+    )
     if before is None or during is None:
         return None
-    if case.devices and case.devices.was_kept_busy(case.position):
+    if context.devices and context.devices.was_kept_busy(context.position):
         return None
     if during < max(before + thresholds.SYNCS_RISE, before * thresholds.SYNCS_GROWTH):
         return None
     waited = 0.0
     for signal in (cuda.SYNC_WAIT, cuda.COPY_WAIT):  # `.item()` waits inside its copy.
-        earlier, later = (_per_step(stretch, signal) for stretch in (case.before, case.during))
+        earlier, later = (
+            _per_step(time_range, signal) for time_range in (context.before, context.during)
+        )
         waited += 0 if earlier is None or later is None else later - earlier
-    return Charge(
+    return Hypothesis(
         Cause.KERNEL_BLOCKED,
-        explained=waited / case.slowdown.lost_per_step,
+        explained=waited / context.slowdown.lost_per_step,
         correlation=None,
-        clause=f"{case.where} has begun to synchronise with its GPU more often",
+        clause=f"{context.where} has begun to synchronise with its GPU more often",
         chain=[
-            f"{case.name} synchronises {during:.0f} times a step, and did so {before:.0f} times",
+            f"{context.name} synchronises {during:.0f} times a step, and did so {before:.0f} times",
             "each wait empties the GPU's queue, so the next kernels start late",
         ],
-        changes=case.changes(cuda.SYNCS, cuda.SYNC_WAIT, cuda.COPY_WAIT),
+        changes=context.changes(cuda.SYNCS, cuda.SYNC_WAIT, cuda.COPY_WAIT),
         action="Look for a new .item(), .cpu(), print or branch on a GPU tensor in the step. "
         "Kernel windows or gpusleuth trace show which kernel it blocks. The node is not to blame.",
         depth=Depth.PHASE,

@@ -10,7 +10,7 @@ in time.
 """
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
+from gpusleuth_controller.diagnosis.hypotheses import Change, Context, Depth, Hypothesis
 from gpusleuth_controller.diagnosis.slowdown.links import on_the_jobs_path
 from gpusleuth_core.columns.indicators import ERROR_GROWTH, LINK_ERRORS
 from gpusleuth_core.findings import Cause
@@ -21,50 +21,50 @@ _RESENDS = rdma.ACK_TIMEOUTS, rdma.SEQUENCE_ERRORS, rdma.RETRANSMITS, network.RE
 HAS_INDICATORS = True
 
 
-def faults(case: Case) -> list[Change]:
+def faults(context: Context) -> list[Change]:
     links = [
         change
         for signal in _STATES
-        for change in case.changes_by_subject(signal)
+        for change in context.changes_by_subject(signal)
         if change.baseline and change.observed < 0.95 * change.baseline
     ]
     errors = [
         change
         for signal, smallest in LINK_ERRORS.items()
-        for change in case.changes_by_subject(signal)
+        for change in context.changes_by_subject(signal)
         if change.observed >= max(smallest, ERROR_GROWTH * (change.baseline or 0))
-        if signal is not network.FILTER_DROPS or _is_resending(case)
+        if signal is not network.FILTER_DROPS or _is_resending(context)
     ]
-    return on_the_jobs_path(case, links + errors)
+    return on_the_jobs_path(context, links + errors)
 
 
-def _is_resending(case: Case) -> bool:
+def _is_resending(context: Context) -> bool:
     """A firewall also drops packets that nobody misses."""
-    return any(each.rise(network.RETRANSMITS) > 0 for each in (case, *case.others))
+    return any(each.rise(network.RETRANSMITS) > 0 for each in (context, *context.others))
 
 
-def examine(case: Case) -> Charge | None:
-    if not (found := faults(case)) or not case.trail.communicates:
+def examine(context: Context) -> Hypothesis | None:
+    if not (found := faults(context)) or not context.rank.communicates:
         return None
     nic = found[0].subject
     trouble = f"{nic} is failing" if nic else "packets are lost and sent again"
     action = (
         f"Check the cable, transceiver and switch port of {nic or 'the NIC'} on "
-        f"{case.trail.node} (ethtool -S, ibstat), and those of its peers."
+        f"{context.rank.node} (ethtool -S, ibstat), and those of its peers."
     )
     if found[0].signal is network.FILTER_DROPS:
         trouble = f"a firewall or filter drops packets on {nic}"
         action = (
-            f"Check the network policies, firewall rules and conntrack table on {case.trail.node} "
-            "(nft list ruleset, tc filter show, conntrack -S)."
+            f"Check the network policies, firewall rules and conntrack table on "
+            f"{context.rank.node} (nft list ruleset, tc filter show, conntrack -S)."
         )
-    return Charge(
+    return Hypothesis(
         Cause.NETWORK_FAULT,
-        explained=case.extra_waiting() / case.slowdown.lost_per_step,
+        explained=context.extra_waiting() / context.slowdown.lost_per_step,
         correlation=None,
-        clause=f"at {case.where}, {trouble}",
-        chain=[f"at {case.name}, {trouble}", "each exchange between ranks takes longer"],
-        changes=[*found[:3], *case.changes(steps.COMMUNICATION_WAIT)],
+        clause=f"at {context.where}, {trouble}",
+        chain=[f"at {context.name}, {trouble}", "each exchange between ranks takes longer"],
+        changes=[*found[:3], *context.changes(steps.COMMUNICATION_WAIT)],
         action=action,
         # A link that has lost its speed fills up too.
         depth=Depth.ROOT if found[0].signal in _STATES else Depth.MEASURED if nic else Depth.PHASE,

@@ -8,7 +8,7 @@ chooses by itself.
 """
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
+from gpusleuth_controller.diagnosis.hypotheses import Change, Context, Depth, Hypothesis
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import cuda, gpu
 
@@ -16,14 +16,14 @@ _FAULTS = (gpu.PCIE_WIDTH, gpu.PCIE_REPLAYS)
 HAS_INDICATORS = True
 
 
-def _trouble(case: Case, device: str) -> tuple[Change, str] | None:
-    for width in case.changes(gpu.PCIE_WIDTH, subject=device):
+def _trouble(context: Context, device: str) -> tuple[Change, str] | None:
+    for width in context.changes(gpu.PCIE_WIDTH, subject=device):
         if width.baseline and width.observed < 0.8 * width.baseline:
             return width, "has lost lanes"
-    for replays in case.changes(gpu.PCIE_REPLAYS, subject=device):
+    for replays in context.changes(gpu.PCIE_REPLAYS, subject=device):
         if replays.observed > max(thresholds.PCIE_REPLAYS, 4 * (replays.baseline or 0)):
             return replays, "keeps sending packets again"
-    for traffic in case.changes(gpu.PCIE_RECEIVED, gpu.PCIE_SENT, subject=device):
+    for traffic in context.changes(gpu.PCIE_RECEIVED, gpu.PCIE_SENT, subject=device):
         if traffic.baseline is not None and traffic.rise > max(
             thresholds.PCIE_TRAFFIC, traffic.baseline
         ):
@@ -31,19 +31,19 @@ def _trouble(case: Case, device: str) -> tuple[Change, str] | None:
     return None
 
 
-def examine(case: Case) -> Charge | None:
-    if not (device := case.gpu) or not (trouble := _trouble(case, device)):
+def examine(context: Context) -> Hypothesis | None:
+    if not (device := context.gpu) or not (trouble := _trouble(context, device)):
         return None
     change, words = trouble
-    waiting = max(case.per_step_waiting_for_device(), case.extra_waiting())
-    return Charge(
+    waiting = max(context.per_step_waiting_for_device(), context.extra_waiting())
+    return Hypothesis(
         Cause.PCIE_PRESSURE,
-        explained=waiting / case.slowdown.lost_per_step,
+        explained=waiting / context.slowdown.lost_per_step,
         correlation=None,
-        clause=f"the PCIe link to the GPU of {case.where} {words}",
-        chain=[f"the GPU's PCIe link {words}", f"{case.name} waits longer for its copies"],
-        changes=[change, *case.changes(cuda.COPY_WAIT)],
-        action=f"Check {device} on {case.trail.node} (lspci -vv, nvidia-smi dmon -s t). "
+        clause=f"the PCIe link to the GPU of {context.where} {words}",
+        chain=[f"the GPU's PCIe link {words}", f"{context.name} waits longer for its copies"],
+        changes=[change, *context.changes(cuda.COPY_WAIT)],
+        action=f"Check {device} on {context.rank.node} (lspci -vv, nvidia-smi dmon -s t). "
         "For lost lanes or replays, reseat the card; for traffic, find its other user.",
         # Transfers to other nodes cross it too, and so hold their port for longer.
         depth=Depth.ROOT if change.signal in _FAULTS else Depth.MEASURED,

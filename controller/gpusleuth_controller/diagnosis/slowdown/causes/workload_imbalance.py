@@ -11,43 +11,43 @@ slower processor does the same products, and lengthens every phase alike.
 from functools import partial
 
 from gpusleuth_controller.diagnosis import thresholds
-from gpusleuth_controller.diagnosis.cases import Case, Change, Charge, Depth
+from gpusleuth_controller.diagnosis.hypotheses import Change, Context, Depth, Hypothesis
 from gpusleuth_core.findings import Cause
 from gpusleuth_core.signals import scheduler, steps
 
 
-def examine(case: Case) -> Charge | None:
-    if not case.trail.communicates or (case.peer and case.trail.is_stage):
+def examine(context: Context) -> Hypothesis | None:
+    if not context.rank.communicates or (context.peer and context.rank.is_stage):
         return None
-    charge = partial(
-        Charge,
+    hypothesis = partial(
+        Hypothesis,
         Cause.WORKLOAD_IMBALANCE,
         correlation=None,
-        clause=f"{case.where} has more to compute than the other ranks",
-        action=f"Look for work that only {case.name} does, or for larger inputs in its shard, and "
-        "spread it over the ranks. The node is not to blame.",
+        clause=f"{context.where} has more to compute than the other ranks",
+        action=f"Look for work that only {context.name} does, or for larger inputs in its shard, "
+        "and spread it over the ranks. The node is not to blame.",
     )
-    if (excess := case.work_excess()) >= thresholds.WORK_EXCESS:
-        return charge(
-            explained=(excess - 1) / (case.slowdown.ratio - 1),
-            chain=[f"{case.name} multiplies {excess:.1f} times as much as it should"],
-            changes=case.changes(steps.WORK),
+    if (excess := context.work_excess()) >= thresholds.WORK_EXCESS:
+        return hypothesis(
+            explained=(excess - 1) / (context.slowdown.ratio - 1),
+            chain=[f"{context.name} multiplies {excess:.1f} times as much as it should"],
+            changes=context.changes(steps.WORK),
         )
-    if (extra := case.extra_computing()) and (phase := _only_phase_that_grew(case)):
-        return charge(
-            explained=extra / case.slowdown.lost_per_step,
-            chain=[f"{case.name} computes for {extra * 1000:.3g} ms more in each step"],
-            changes=[*case.changes(scheduler.CPU_TIME), phase],
+    if (extra := context.extra_computing()) and (phase := _only_phase_that_grew(context)):
+        return hypothesis(
+            explained=extra / context.slowdown.lost_per_step,
+            chain=[f"{context.name} computes for {extra * 1000:.3g} ms more in each step"],
+            changes=[*context.changes(scheduler.CPU_TIME), phase],
             depth=Depth.INFERRED,
         )
     return None
 
 
-def _only_phase_that_grew(case: Case) -> Change | None:
-    before, during = case.before.own_time(), case.during.own_time()
-    if not (case.stands_out and before and during):
+def _only_phase_that_grew(context: Context) -> Change | None:
+    before, during = context.before.own_time(), context.during.own_time()
+    if not (context.stands_out and before and during):
         return None
-    phases = case.changes(steps.FORWARD, steps.BACKWARD, steps.OPTIMIZER)
+    phases = context.changes(steps.FORWARD, steps.BACKWARD, steps.OPTIMIZER)
     growths = [
         c.observed / c.baseline
         for c in phases

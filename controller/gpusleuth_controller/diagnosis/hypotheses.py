@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpusleuth_controller.diagnosis.history.ranks import RankHistory
 from gpusleuth_controller.diagnosis.history.time_ranges import TICK, TimeRange, busy_ns
-from gpusleuth_controller.diagnosis.history.trails import Trail
 from gpusleuth_controller.diagnosis.slowdown.devices import Devices
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import Reference, Slowdown
 from gpusleuth_core.batches import SECOND_NS, Step
@@ -56,7 +56,7 @@ class Depth(IntEnum):
     ROOT = 4
 
 
-class Charge(NamedTuple):
+class Hypothesis(NamedTuple):
     """A cause's case against one rank."""
 
     cause: Cause
@@ -75,7 +75,7 @@ class Charge(NamedTuple):
     # A link's trouble shows at its peers too, but more faintly. Comparable within one cause.
     strength: float = 1.0
     most_confidence: int = 100  # Where something that is not measured would look the same.
-    fellows: Sequence[Trail] = ()  # They suffer it too, and this rank is only the worst off.
+    fellows: Sequence[RankHistory] = ()  # They suffer it too, and this rank is only the worst off.
 
     @property
     def is_measured(self) -> bool:
@@ -86,9 +86,9 @@ def name_of(culprit: Culprit) -> str:
     return f"process {culprit.pid}" if culprit.rank is None else f"rank {culprit.rank}"
 
 
-def culprit_in_common(trails: Sequence[Trail]) -> Culprit:
+def culprit_in_common(ranks: Sequence[RankHistory]) -> Culprit:
     """What the ranks share: several that suffer on one node name that node, and no rank."""
-    culprits = [trail.culprit for trail in trails]
+    culprits = [rank.culprit for rank in ranks]
     if len(culprits) == 1:
         return culprits[0]
     nodes, pods = {c.node for c in culprits}, {c.pod for c in culprits}
@@ -98,63 +98,65 @@ def culprit_in_common(trails: Sequence[Trail]) -> Culprit:
 
 
 @dataclass
-class Case:
+class Context:
     """One rank during a slowdown, beside the same rank when the job was last healthy."""
 
-    trail: Trail
+    rank: RankHistory
     slowdown: Slowdown
     kind: int
-    peer: Trail | None = None  # Stands in for the past of a job that has never been healthy.
+    peer: RankHistory | None = None  # Stands in for the past of a job that has never been healthy.
     stands_out: bool = False  # The other ranks wait for it.
-    cohort: Sequence["Case"] = field(default=(), repr=False, compare=False)
+    cohort: Sequence["Context"] = field(default=(), repr=False, compare=False)
     borrowed: TimeRange | None = None  # A peer's healthy past, if its own was never measured.
     devices: Devices | None = field(default=None, repr=False, compare=False)
     position: int = 0  # Among their ranks.
 
     @cached_property
-    def others(self) -> list["Case"]:
+    def others(self) -> list["Context"]:
         """A few, from all over the job."""
         some = self.cohort[:: len(self.cohort) // _OTHERS_COMPARED + 1]
-        return [case for case in some if case is not self]
+        return [context for context in some if context is not self]
 
     @property
     def name(self) -> str:
-        return name_of(self.trail.culprit)
+        return name_of(self.rank.culprit)
 
     @property
     def where(self) -> str:
-        return f"{self.name} on {self.trail.node}"
+        return f"{self.name} on {self.rank.node}"
 
     @cached_property
     def gpu(self) -> str | None:
-        return self.trail.gpu
+        return self.rank.gpu
 
     @cached_property
     def during(self) -> TimeRange:
         slowdown = self.slowdown
-        return TimeRange(self.trail, slowdown.start, slowdown.end, self.kind, slowdown.spans)
+        return TimeRange(self.rank, slowdown.start, slowdown.end, self.kind, slowdown.spans)
 
     @cached_property
     def before(self) -> TimeRange:
         if self.peer:
             return TimeRange(self.peer, self.slowdown.start, self.slowdown.end, self.kind)
-        return self.borrowed or self._stretch(self._healthy)
+        return self.borrowed or self._time_range(self._healthy)
 
-    def _stretch(self, healthy: Reference) -> TimeRange:
-        return TimeRange(self.trail, healthy.start, healthy.end, self.kind, healthy.spans)
+    def _time_range(self, healthy: Reference) -> TimeRange:
+        return TimeRange(self.rank, healthy.start, healthy.end, self.kind, healthy.spans)
 
     @cached_property
     def _healthy(self) -> Reference:
         """The same for all ranks, or a pace that has moved would seem to have moved for one."""
         latest = self.slowdown.reference
-        is_missed = latest.earlier and any(case._missed_the_latest for case in (self, *self.cohort))
+        is_missed = latest.earlier and any(
+            context._missed_the_latest for context in (self, *self.cohort)
+        )
         return latest.earlier if latest.earlier and is_missed else latest
 
     @cached_property
     def _missed_the_latest(self) -> bool:
         latest = self.slowdown.reference
-        has_earlier = latest.earlier and self._stretch(latest.earlier).steps
-        return bool(has_earlier and not self._stretch(latest).steps)
+        has_earlier = latest.earlier and self._time_range(latest.earlier).steps
+        return bool(has_earlier and not self._time_range(latest).steps)
 
     @property
     def has_baseline(self) -> bool:
@@ -172,7 +174,9 @@ class Case:
     @cached_property
     def _load_growth(self) -> float:
         """A server with more requests a second does more of everything, and is no worse for it."""
-        before, during = (stretch.mean(steps.DURATION) for stretch in (self.before, self.during))
+        before, during = (
+            time_range.mean(steps.DURATION) for time_range in (self.before, self.during)
+        )
         return max(before / during, 1) if self.kind == Step.INFERENCE and before and during else 1
 
     def changes(self, *signals: Signal, subject: str | None = None) -> list[Change]:
@@ -201,15 +205,15 @@ class Case:
     def per_step(self, signal: Signal, subject: str | None = None) -> float:
         """The growth of an amount of time, in seconds per step."""
         before, during = (
-            (stretch.mean(signal, subject) or 0) * (stretch.mean(steps.DURATION) or 0)
-            for stretch in (self.before, self.during)
+            (time_range.mean(signal, subject) or 0) * (time_range.mean(steps.DURATION) or 0)
+            for time_range in (self.before, self.during)
         )
         return during - before
 
     def per_step_waiting_for_device(self) -> float:
         before, during = (
-            stretch.device_wait_share() * (stretch.mean(steps.DURATION) or 0)
-            for stretch in (self.before, self.during)
+            time_range.device_wait_share() * (time_range.mean(steps.DURATION) or 0)
+            for time_range in (self.before, self.during)
         )
         return during - before
 
@@ -241,8 +245,8 @@ class Case:
     def extra_computing(self) -> float | None:
         """In CPU seconds per step."""
         amounts = []
-        for stretch in (self.before, self.during):
-            computing, duration = stretch.computing_share(), stretch.mean(steps.DURATION)
+        for time_range in (self.before, self.during):
+            computing, duration = time_range.computing_share(), time_range.mean(steps.DURATION)
             if computing is None or duration is None:
                 return None
             amounts.append(computing * duration)
@@ -263,7 +267,7 @@ class Case:
         if len(self.during.works) >= _ENOUGH_WORKS:
             return self.during.works
         start = min(self.slowdown.since, self.slowdown.start)
-        return TimeRange(self.trail, start, self.slowdown.end, self.kind).works
+        return TimeRange(self.rank, start, self.slowdown.end, self.kind).works
 
     @cached_property
     def work_growth(self) -> float:
@@ -292,7 +296,7 @@ class Case:
         """How closely step times follow a 100 Hz signal, from healthy to slow, at the best lag."""
         healthy_until = min(self._healthy.end, self.slowdown.start)
         spans = self._healthy.spans
-        lead_in = TimeRange(self.trail, healthy_until - _LEAD_IN, healthy_until, self.kind, spans)
+        lead_in = TimeRange(self.rank, healthy_until - _LEAD_IN, healthy_until, self.kind, spans)
         healthy = _in_groups(lead_in)
         groups = healthy + _in_groups(self.during)
         runs = [run for run in (*lead_in.runs(signal), *self.during.runs(signal)) if run[1]]
@@ -326,12 +330,12 @@ def _has_grown(before: Sequence[int], during: Sequence[int]) -> bool:
     return fmean(now) - fmean(usual) > _STANDARD_ERRORS * (1 + 5 / len(usual)) * chance
 
 
-def _in_groups(stretch: TimeRange) -> list[tuple[float, float, float]]:
+def _in_groups(time_range: TimeRange) -> list[tuple[float, float, float]]:
     """Start, end and pace of a few steps at a time: a prefetching loader delays only some."""
     groups: list[tuple[float, float, float]] = []
     paces: list[float] = []
     previous = 0.0
-    for first, last, step in stretch.steps:
+    for first, last, step in time_range.steps:
         if not paces or first - previous > _GROUP_SECONDS:
             start, paces = first, []
         previous = last

@@ -31,7 +31,7 @@ class Node:
 
     def __init__(self, name: str, roster: Roster, history: History, part: Part) -> None:
         self.name, self.roster, self.history, self.columns = name, roster, history, part.columns
-        self.trails: list[Trail] = []
+        self.ranks: list[RankHistory] = []
         self.latest, self.heard_at = part, 0.0
         self.slot: int | None = None
         self.stepped_parts: tuple[Part, ...] = ()  # The latest few.
@@ -39,8 +39,10 @@ class Node:
         self.is_troubled = False  # A rank has stalled or ended, and not all have moved since.
         self.has_stepped = self.communicates = self.is_stage = self.followed = 0
         self.followed_since = 0.0  # The latest of those of its ranks that communicate.
-        self.lone: list[Trail] = []  # Those that step, and do not communicate.
-        self.sampled: list[Trail] | None = None  # Those that stand for the job in its summary.
+        self.lone: list[RankHistory] = []  # Those that step, and do not communicate.
+        self.sampled: list[RankHistory] | None = (
+            None  # Those that stand for the job in its summary.
+        )
         self._unread: list[Part] = []
         self._has_skipped = False
         self._is_small = all(member.world_size <= _ALWAYS_READ for member in roster.members)
@@ -65,29 +67,29 @@ class Node:
         return False
 
     def _note_gap(self, since: float, until: float) -> None:
-        for trail in (trail for trail in self.trails if trail.first_heard_at <= self.heard_at):
-            is_same_pause = trail.followed_since == math.inf and trail.has_stepped
-            trail.unheard = trail.unheard[0] if is_same_pause else since, until
-            trail.followed_since = math.inf
+        for rank in (rank for rank in self.ranks if rank.first_heard_at <= self.heard_at):
+            is_same_pause = rank.followed_since == math.inf and rank.has_stepped
+            rank.unheard = rank.unheard[0] if is_same_pause else since, until
+            rank.followed_since = math.inf
         self.take_stock()
 
     def _note_firsts(self, part: Part) -> None:
-        for position, trail in enumerate(self.trails):
+        for position, rank in enumerate(self.ranks):
             if part.states.stepped >> position & 1:
-                trail.followed_since, trail.has_stepped = min(trail.followed_since, part.end), True
-            trail.communicates |= bool(part.states.communicates >> position & 1)
-            trail.is_stage |= bool(part.states.is_stage >> position & 1)
+                rank.followed_since, rank.has_stepped = min(rank.followed_since, part.end), True
+            rank.communicates |= bool(part.states.communicates >> position & 1)
+            rank.is_stage |= bool(part.states.is_stage >> position & 1)
         self.take_stock()
 
     def take_stock(self) -> None:
-        trails = list(enumerate(self.trails))
-        self.has_stepped = sum(trail.has_stepped << n for n, trail in trails)
-        self.communicates = sum(trail.communicates << n for n, trail in trails)
-        self.is_stage = sum(trail.is_stage << n for n, trail in trails)
-        self.followed = sum((trail.followed_since < math.inf) << n for n, trail in trails)
-        stepping = [trail for trail in self.trails if trail.has_stepped]
+        ranks = list(enumerate(self.ranks))
+        self.has_stepped = sum(rank.has_stepped << n for n, rank in ranks)
+        self.communicates = sum(rank.communicates << n for n, rank in ranks)
+        self.is_stage = sum(rank.is_stage << n for n, rank in ranks)
+        self.followed = sum((rank.followed_since < math.inf) << n for n, rank in ranks)
+        stepping = [rank for rank in self.ranks if rank.has_stepped]
         self.followed_since = max([0, *(t.followed_since for t in stepping if t.communicates)])
-        self.lone = [trail for trail in stepping if not trail.communicates]
+        self.lone = [rank for rank in stepping if not rank.communicates]
 
     def _put_off(self, part: Part, has_moved: bool) -> None:
         """Calls matter only once a rank stops, and then only those of its last step or two."""
@@ -107,15 +109,15 @@ class Node:
 
     def read_progress(self) -> None:
         unread, self._unread = self._unread, []
-        for position, trail in enumerate(self.trails) if unread else ():
+        for position, rank in enumerate(self.ranks) if unread else ():
             if self._has_skipped:
-                trail.known_progress.skip(unread[0].start)
+                rank.known_progress.skip(unread[0].start)
             for part in unread:
-                trail.known_progress.update(Frame.of(part, position), trail.pid)
+                rank.known_progress.update(Frame.of(part, position), rank.pid)
         self._has_skipped = False
 
 
-class Trail:
+class RankHistory:
     """One rank. Once it has left its node's roster, it stays as it was."""
 
     __slots__ = (
@@ -213,30 +215,30 @@ class Trail:
                 yield frame.time(event.at_ns), event
 
 
-class Ranks(list[Trail]):
+class Ranks(list[RankHistory]):
     """Those of a cohort that step, with what is asked of them all at once. It never changes."""
 
-    def __init__(self, trails: Iterable[Trail]) -> None:
-        super().__init__(trails)
+    def __init__(self, ranks: Iterable[RankHistory]) -> None:
+        super().__init__(ranks)
         self._memo: dict[object, object] = {}
 
     @cached_property
     def columns(self) -> Indices:
-        return np.array([trail.home.columns.item(trail.position) for trail in self], np.intp)
+        return np.array([rank.home.columns.item(rank.position) for rank in self], np.intp)
 
     @cached_property
     def numbers(self) -> Indices:
-        return np.array([trail.member.rank or 0 for trail in self], np.intp)
+        return np.array([rank.member.rank or 0 for rank in self], np.intp)
 
     @cached_property
-    def positions(self) -> dict[Trail, int]:
-        return {trail: position for position, trail in enumerate(self)}
+    def positions(self) -> dict[RankHistory, int]:
+        return {rank: position for position, rank in enumerate(self)}
 
     @cached_property
-    def by_node(self) -> dict[str, list[Trail]]:
-        nodes: dict[str, list[Trail]] = {}
-        for trail in self:
-            nodes.setdefault(trail.node, []).append(trail)
+    def by_node(self) -> dict[str, list[RankHistory]]:
+        nodes: dict[str, list[RankHistory]] = {}
+        for rank in self:
+            nodes.setdefault(rank.node, []).append(rank)
         return nodes
 
     @cached_property
@@ -244,8 +246,8 @@ class Ranks(list[Trail]):
         return [(own[0].home, len(own)) for own in self.by_node.values()]
 
     @cached_property
-    def by_number(self) -> dict[int, Trail]:
-        return {trail.number: trail for trail in self}
+    def by_number(self) -> dict[int, RankHistory]:
+        return {rank.number: rank for rank in self}
 
     @cached_property
     def gpus(self) -> int:
@@ -253,7 +255,7 @@ class Ranks(list[Trail]):
 
     @cached_property
     def has_stages(self) -> bool:
-        return any(trail.is_stage for trail in self)
+        return any(rank.is_stage for rank in self)
 
     def remembered(self, key: object, work_out: Callable[[], _Result]) -> _Result:
         """For what comes from a baseline, and is asked for at every sample of a slowdown."""
@@ -263,7 +265,7 @@ class Ranks(list[Trail]):
 
     @property
     def is_on_gpus(self) -> bool:
-        return any(trail.home.latest.states.on_gpu for trail in self[:8])
+        return any(rank.home.latest.states.on_gpu for rank in self[:8])
 
     def heard(self, at: float) -> int:
         """A rank whose agent has stopped stays in its cohort for some seconds."""
@@ -277,12 +279,12 @@ class Ranks(list[Trail]):
         return self[0].home.history.excerpt(self.columns, spans, most)
 
 
-def gpus_of(ranks: Sequence[Trail]) -> int:
+def gpus_of(ranks: Sequence[RankHistory]) -> int:
     """One per rank, counting those on nodes that are not heard from."""
     if not ranks[0].has_peers:
         return 1
-    return max(len(ranks), *(trail.member.world_size for trail in ranks))
+    return max(len(ranks), *(rank.member.world_size for rank in ranks))
 
 
-def is_heard(trail: Trail, at: float) -> bool:
-    return trail.heard_until > at - _LATE_SECONDS
+def is_heard(rank: RankHistory, at: float) -> bool:
+    return rank.heard_until > at - _LATE_SECONDS
