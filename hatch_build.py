@@ -15,7 +15,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 ROOT = Path(__file__).parent
 AGENT = ROOT / "node_agent" / "gpusleuth_agent"
 PROTO = ROOT / "core" / "gpusleuth_core" / "features.proto"
-KERNELS = AGENT / "collectors" / "kernels"
+KERNELS = AGENT / "collectors" / "gpu" / "kernels"
 # BPF is portable but the registers it reads are not, so each wheel carries both.
 MACHINES = ("x86_64", "aarch64")
 

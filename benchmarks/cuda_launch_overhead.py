@@ -14,7 +14,7 @@ from pathlib import Path
 from agent_rig import prepare
 from agent_rig.intervals import with_interval
 
-from gpusleuth_agent.collectors.cuda.functions import PARTS
+from gpusleuth_agent.collectors.gpu.cuda.functions import PARTS
 from gpusleuth_agent.runtime.agent import WINDOW_NS
 from gpusleuth_core.batches import SECOND_NS
 from gpusleuth_core.signals import cuda as signals

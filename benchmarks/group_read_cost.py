@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import time
 
-from gpusleuth_agent.collectors.process_groups.containers import Memory
+from gpusleuth_agent.collectors.torch.process_groups.containers import Memory
 from gpusleuth_core.batches import Rank
 from support.group_jobs import SCRIPT, GroupJob
 from virtual_gpu.machine import Machine

@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpusleuth_agent.collectors.kernels import mailbox
-from gpusleuth_agent.collectors.kernels.schedule import Pace
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels.schedule import Pace
 from support import cupti
 from support.children import python_child
 from support.kernel_steps import statuses_of

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpusleuth_agent.collectors.steps import exposure_for
+from gpusleuth_agent.collectors.torch.steps import exposure_for
 from gpusleuth_agent.uprobes.budget import Budget
 
 

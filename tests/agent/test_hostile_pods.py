@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from gpusleuth_agent.collectors.nccl import collector as nccl
+from gpusleuth_agent.collectors.comms.nccl import collector as nccl
 from gpusleuth_agent.cpython.spy import Spy
 from gpusleuth_agent.discovery import procfs
 from gpusleuth_agent.discovery.processes import CANDIDATES_PER_POD, Process

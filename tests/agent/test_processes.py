@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from gpusleuth_agent.collectors import scheduler
+from gpusleuth_agent.collectors.host import scheduler
 from gpusleuth_agent.discovery import processes, procfs
 from gpusleuth_agent.discovery.processes import ProcessTable
 from gpusleuth_agent.discovery.targets import Descendants

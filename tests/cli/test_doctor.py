@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from gpusleuth_agent.runtime.supervision import COLLECTORS
-from gpusleuth_core.plugins import names_in
+from gpusleuth_agent.runtime.catalog import collector_modules
 from support.children import python_child
 from support.command_line import gpusleuth
 from support.paths import ROOT
@@ -17,7 +16,7 @@ def collectors(*arguments, **options):
     result = gpusleuth("doctor", "-o", "json", *arguments, **options)
     assert result.returncode == 0
     listed = {collector["name"]: collector for collector in json.loads(result.stdout)["collectors"]}
-    assert list(listed) == names_in(COLLECTORS)
+    assert list(listed) == list(collector_modules())
     for collector in listed.values():
         assert collector["state"] in ("working", "degraded", "absent")
         assert collector["state"] == "working" or (collector["reason"] and collector["remedy"])
@@ -56,7 +55,7 @@ def test_the_table_has_a_row_for_each_collector():
     first_words = [
         line.split()[0] for line in gpusleuth("doctor").stdout.splitlines() if line.strip()
     ]
-    assert set(names_in(COLLECTORS)) <= set(first_words)
+    assert set(collector_modules()) <= set(first_words)
 
 
 def test_the_page_of_signals_is_what_their_declarations_give():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpusleuth_agent.collectors.cgroup.hierarchy import Hierarchy
+from gpusleuth_agent.collectors.host.cgroup.hierarchy import Hierarchy
 from gpusleuth_core.signals import host
 from support.light_rank import light_rank
 from support.observing import observe

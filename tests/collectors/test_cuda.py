@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpusleuth_agent.collectors.cuda.functions import HOT_PARTS, PARTS
+from gpusleuth_agent.collectors.gpu.cuda.functions import HOT_PARTS, PARTS
 from gpusleuth_agent.uprobes import service
 from gpusleuth_core.signals import cuda as signals
 from support.children import child

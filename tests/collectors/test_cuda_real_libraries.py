@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from gpusleuth_agent.collectors.cuda import errors
-from gpusleuth_agent.collectors.cuda import functions as cuda
-from gpusleuth_agent.collectors.nccl import functions as nccl
-from gpusleuth_agent.collectors.nccl.builds import Build, build_in
+from gpusleuth_agent.collectors.comms.nccl import functions as nccl
+from gpusleuth_agent.collectors.comms.nccl.builds import Build, build_in
+from gpusleuth_agent.collectors.gpu.cuda import errors
+from gpusleuth_agent.collectors.gpu.cuda import functions as cuda
 from gpusleuth_agent.uprobes.elf import ElfFile
 from gpusleuth_core.ras import IN_PROGRESS
 from gpusleuth_core.signals import cuda as cuda_signals

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusleuth_agent.collectors import kernel_log
+from gpusleuth_agent.collectors.gpu import kernel_log
 from gpusleuth_agent.discovery.pid_namespace import sees_host_pids
 from gpusleuth_core.batches import JobId
 from gpusleuth_core.signals import kernel_log as signals

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpusleuth_agent.collectors.nccl import collector
+from gpusleuth_agent.collectors.comms.nccl import collector
 from gpusleuth_agent.uprobes import service
 from gpusleuth_core.signals import cuda as cuda_signals
 from gpusleuth_core.signals import nccl as signals

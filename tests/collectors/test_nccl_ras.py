@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpusleuth_agent.collectors.nccl import collector
-from gpusleuth_agent.collectors.nccl.builds import Build
-from gpusleuth_agent.collectors.nccl.ras import client, listeners, watch
+from gpusleuth_agent.collectors.comms.nccl import collector
+from gpusleuth_agent.collectors.comms.nccl.builds import Build
+from gpusleuth_agent.collectors.comms.nccl.ras import client, listeners, watch
 from gpusleuth_core import ras
 from gpusleuth_core.ras import NoAnswer, Problem, Status
 from gpusleuth_core.signals import nccl as signals

@@ -10,8 +10,8 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from gpusleuth_agent.collectors.nvml import collector, driver, placement
-from gpusleuth_agent.collectors.nvml.library import find_library
+from gpusleuth_agent.collectors.gpu.nvml import collector, driver, placement
+from gpusleuth_agent.collectors.gpu.nvml.library import find_library
 from gpusleuth_core.signals import gpu as signals
 from support.children import child
 from support.gpu_queries import Tenants, becomes, helper_pids, latest
@@ -106,7 +106,7 @@ class TestASickGpu:
                 assert (in_use.signal, in_use.subject) == (signals.IN_USE.name, sick.uuid)
 
                 worker.kill()
-                monkeypatch.setattr("gpusleuth_agent.collectors.nvml.changes._DUE_NS", 0)
+                monkeypatch.setattr("gpusleuth_agent.collectors.gpu.nvml.changes._DUE_NS", 0)
                 is_read(seen, first)
                 seen.wait_windows()
         assert signals.LOST.name in [event.signal for event in seen.batches[-1].shared.events]
@@ -180,7 +180,7 @@ class TestTheHelperProcess:
         node.gpus[0].hang("nvmlDeviceGetComputeRunningProcesses_v3")
         agent = f"""if True:
             import os, pathlib, select, signal, sys
-            from gpusleuth_agent.collectors.nvml.driver import Driver
+            from gpusleuth_agent.collectors.gpu.nvml.driver import Driver
             signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
             driver = Driver(pathlib.Path({str(node.library)!r}))
             driver.open()

@@ -8,9 +8,15 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpusleuth_agent.collectors.nccl import collector as nccl_collector
-from gpusleuth_agent.collectors.process_groups import allowance, labels, layouts, reader, recorder
-from gpusleuth_agent.collectors.process_groups.containers import Memory
+from gpusleuth_agent.collectors.comms.nccl import collector as nccl_collector
+from gpusleuth_agent.collectors.torch.process_groups import (
+    allowance,
+    labels,
+    layouts,
+    reader,
+    recorder,
+)
+from gpusleuth_agent.collectors.torch.process_groups.containers import Memory
 from gpusleuth_core.batches import SECOND_NS
 from gpusleuth_core.signals import nccl as nccl_signals
 from gpusleuth_core.validation import is_possible_group

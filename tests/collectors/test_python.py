@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from gpusleuth_agent.collectors.python_calls import shares_by_function
+from gpusleuth_agent.collectors.python.python_calls import shares_by_function
 from gpusleuth_core.batches import SECOND_NS, TICK_NS
 from gpusleuth_core.signals import python as signals
 from support.children import child

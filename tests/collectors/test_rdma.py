@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusleuth_agent.collectors.rdma import RdmaCollector
+from gpusleuth_agent.collectors.comms.rdma import RdmaCollector
 from gpusleuth_agent.discovery.pod_sysfs import open_sysfs
 from gpusleuth_agent.runtime.node import Settings
 from gpusleuth_agent.runtime.window import Window
@@ -245,7 +245,7 @@ def test_a_device_in_a_pods_namespace_is_read_beside_the_nodes_own(tmp_path, sta
     for sysfs in ("sys", "pod"):
         make_port(tmp_path / sysfs, "shared_0", ["np_cnp_sent"])
     counters = make_port(tmp_path / "pod", "moved_0", ["np_cnp_sent"])
-    path = "gpusleuth_agent.collectors.rdma.open_sysfs"
+    path = "gpusleuth_agent.collectors.comms.rdma.open_sysfs"
     monkeypatch.setattr(path, lambda _: os.open(tmp_path / "pod", os.O_RDONLY))
     rank = stack.enter_context(light_rank())
     seen = stack.enter_context(observe(rank.pid, only=["rdma"], host_root=tmp_path))

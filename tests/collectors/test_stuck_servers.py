@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpusleuth_agent.collectors.stuck_stacks.requests import Requests, waiting_requests
-from gpusleuth_agent.collectors.stuck_stacks.stall import Stall
-from gpusleuth_agent.collectors.stuck_stacks.training import has_trained
+from gpusleuth_agent.collectors.python.stuck_stacks.requests import Requests, waiting_requests
+from gpusleuth_agent.collectors.python.stuck_stacks.stall import Stall
+from gpusleuth_agent.collectors.python.stuck_stacks.training import has_trained
 from gpusleuth_agent.cpython.dumps import listens, parse_dump
 from gpusleuth_agent.cpython.waits import Waits
 from support.children import descendants, python_child

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from gpusleuth_agent.collectors.stuck_stacks.rhythm import Rhythm
+from gpusleuth_agent.collectors.python.stuck_stacks.rhythm import Rhythm
 from gpusleuth_agent.cpython.dumps import parse_dump
 from gpusleuth_agent.cpython.spy import Spy
 from gpusleuth_agent.discovery import procfs
 from gpusleuth_agent.discovery.processes import Process
-from gpusleuth_agent.runtime.supervision import COLLECTORS
-from gpusleuth_core.plugins import names_in
+from gpusleuth_agent.runtime.catalog import collector_modules
 from gpusleuth_core.signals.python import GC_COLLECTIONS, GIL_WAIT, STUCK_STACK
 from support.children import child, descendants, job_python
 from support.light_rank import light_rank
@@ -92,7 +91,7 @@ def test_a_py_spy_that_overruns_its_deadline_is_ended_and_shows_in_health():
 
 
 def test_it_runs_after_every_collector_that_reports_progress():
-    names = names_in(COLLECTORS)
+    names = list(collector_modules())
     assert {"gloo", "nccl", "process_groups", "steps"} <= set(names[: names.index("stuck_stacks")])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusleuth_agent.collectors.cuda.functions import FUNCTIONS, PARTS
+from gpusleuth_agent.collectors.gpu.cuda.functions import FUNCTIONS, PARTS
 from gpusleuth_core.signals import cuda as signals
 from support.cuda_standins import cuda_rank, hands_out_exported
 from support.light_rank import run

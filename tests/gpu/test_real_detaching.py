@@ -6,7 +6,7 @@ from statistics import quantiles
 
 import pytest
 
-from gpusleuth_agent.collectors.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
 from gpusleuth_core.batches import KernelWindow
 from support.children import child, job_python
 from support.gpu_watch import keep_measurement

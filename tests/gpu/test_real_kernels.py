@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpusleuth_agent.collectors.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
 from gpusleuth_core.batches import KernelWindow
 from gpusleuth_core.errors import BadInput
 from gpusleuth_core.recordings import read_recording

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpusleuth_agent.collectors.nccl.builds import build_in
+from gpusleuth_agent.collectors.comms.nccl.builds import build_in
 from gpusleuth_agent.uprobes.elf import ElfFile
 from gpusleuth_core.signals import cuda as cuda_signals
 from support.cuda_standins import cuda_rank, on_each

@@ -6,8 +6,8 @@ import pytest
 
 from gpusleuth_agent.cluster.pods import MonitoredPods
 from gpusleuth_agent.cluster.uplink import Uplink
-from gpusleuth_agent.collectors.kernels.mailbox import LIBRARY
-from gpusleuth_agent.collectors.kernels.schedule import Pace, Schedule
+from gpusleuth_agent.collectors.gpu.kernels.mailbox import LIBRARY
+from gpusleuth_agent.collectors.gpu.kernels.schedule import Pace, Schedule
 from gpusleuth_agent.discovery.targets import Descendants
 from gpusleuth_controller.store.reads import Store
 from gpusleuth_controller.worker import replica

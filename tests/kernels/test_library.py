@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpusleuth_agent.collectors.kernels import mailbox
-from gpusleuth_agent.collectors.kernels.mailbox import Attachment, Trouble
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels.mailbox import Attachment, Trouble
 from gpusleuth_agent.discovery import procfs
 from gpusleuth_core.batches import KernelWindow
 from support import cupti

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from gpusleuth_agent.collectors.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
 from gpusleuth_core.batches import KernelWindow
 from gpusleuth_core.recordings import read_recording
 from gpusleuth_operator.webhook.injection import VARIABLE, patch_for

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpusleuth_agent.collectors.kernels import mailbox
-from gpusleuth_agent.collectors.kernels.mailbox import Trouble
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels.mailbox import Trouble
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_controller.diagnosis.kernels.live.windows import is_sound
 from gpusleuth_core.batches import KernelWindow

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from gpusleuth_agent.collectors.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
 from gpusleuth_agent.discovery import procfs
 from support import cupti
 from support.children import child, job_python

@@ -11,8 +11,8 @@ import sys
 import threading
 import traceback
 
-from gpusleuth_agent.collectors.kernels.collector import Kernels
-from gpusleuth_agent.collectors.kernels.schedule import Pace
+from gpusleuth_agent.collectors.gpu.kernels.collector import Kernels
+from gpusleuth_agent.collectors.gpu.kernels.schedule import Pace
 from gpusleuth_agent.discovery.targets import Descendants
 from gpusleuth_agent.runtime.agent import Agent
 from gpusleuth_agent.runtime.node import Settings

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from itertools import count
 
-from gpusleuth_agent.collectors.kernels import mailbox
+from gpusleuth_agent.collectors.gpu.kernels import mailbox
 from support.children import child, job_python
 from support.kernel_windows import INJECTED
 from support.native import compile_c, vendor_file

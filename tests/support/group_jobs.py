@@ -2,9 +2,9 @@
 
 import json
 
-from gpusleuth_agent.collectors.process_groups.containers import Memory
-from gpusleuth_agent.collectors.process_groups.reader import Reader
-from gpusleuth_agent.collectors.process_groups.symbols import Symbols
+from gpusleuth_agent.collectors.torch.process_groups.containers import Memory
+from gpusleuth_agent.collectors.torch.process_groups.reader import Reader
+from gpusleuth_agent.collectors.torch.process_groups.symbols import Symbols
 from gpusleuth_agent.discovery import procfs
 from support.paths import ROOT
 from support.waiting import eventually

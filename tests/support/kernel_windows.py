@@ -4,9 +4,9 @@ import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from gpusleuth_agent.collectors.kernels.collector import Kernels
-from gpusleuth_agent.collectors.kernels.mailbox import LIBRARY
-from gpusleuth_agent.collectors.kernels.schedule import Pace
+from gpusleuth_agent.collectors.gpu.kernels.collector import Kernels
+from gpusleuth_agent.collectors.gpu.kernels.mailbox import LIBRARY
+from gpusleuth_agent.collectors.gpu.kernels.schedule import Pace
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from support.observing import JOB, observe
 from support.waiting import eventually

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 
 from gpusleuth_agent.discovery.targets import Descendants
 from gpusleuth_agent.runtime.agent import Agent
+from gpusleuth_agent.runtime.catalog import collector_modules
 from gpusleuth_agent.runtime.node import Settings
-from gpusleuth_agent.runtime.supervision import COLLECTORS
 from gpusleuth_core.batches import JobId
-from gpusleuth_core.plugins import names_in
 from support.waiting import eventually
 
 JOB = JobId("", "Process", "test", "1")
@@ -83,7 +82,7 @@ class Observation:
 @contextmanager
 def observe(*pids, only=None, targets=None, **settings):
     """Watches the pids and their descendants, with all collectors or `only` those named."""
-    disabled = frozenset(set(names_in(COLLECTORS)) - set(only)) if only else frozenset()
+    disabled = frozenset(set(collector_modules()) - set(only)) if only else frozenset()
     disabled |= settings.pop("disabled", frozenset())
     stop = threading.Event()
     with Agent(

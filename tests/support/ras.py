@@ -4,7 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-from gpusleuth_agent.collectors.nccl.ras import client, listeners
+from gpusleuth_agent.collectors.comms.nccl.ras import client, listeners
 from gpusleuth_agent.uprobes.elf import ElfFile
 from gpusleuth_core.ras import Problem
 from support.light_rank import light_rank, run

@@ -30,7 +30,7 @@ _INJECTION = "CUDA_INJECTION64_PATH"
 
 
 def _kernel_variable() -> dict[bytes, bytes]:
-    from gpusleuth_agent.collectors.kernels.mailbox import LIBRARY
+    from gpusleuth_agent.collectors.gpu.kernels.mailbox import LIBRARY
 
     if os.environ.get(_INJECTION, "") not in ("", "none", str(LIBRARY)):
         raise BadInput(f"{_INJECTION} names another tool's library; unset it or drop --kernels.")

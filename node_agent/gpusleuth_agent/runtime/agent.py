@@ -15,17 +15,17 @@ from typing import Self
 from gpusleuth_agent.discovery import procfs
 from gpusleuth_agent.discovery.processes import Process
 from gpusleuth_agent.discovery.targets import Targets
+from gpusleuth_agent.runtime.catalog import collector_modules
 from gpusleuth_agent.runtime.health import State, Unavailable
 from gpusleuth_agent.runtime.idle_faults import IdleFaults
 from gpusleuth_agent.runtime.needs import needed_by
 from gpusleuth_agent.runtime.node import Node, Settings
-from gpusleuth_agent.runtime.supervision import COLLECTORS, Supervised
+from gpusleuth_agent.runtime.supervision import Supervised
 from gpusleuth_agent.runtime.tracepoint_costs import TracepointCosts
 from gpusleuth_agent.runtime.window import Window
 from gpusleuth_core.batches import SECOND_NS, TICK_NS, CollectorStatus, FeatureBatch, JobId
 from gpusleuth_core.errors import BadInput
 from gpusleuth_core.heap import give_back
-from gpusleuth_core.plugins import names_in
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ def _prepare_process() -> None:
 
 class Agent:
     def __init__(self, settings: Settings, targets: Targets) -> None:
-        names = names_in(COLLECTORS)
+        names = collector_modules()
         for switch in sorted(settings.disabled):
             if switch.partition(".")[0] not in names:
                 raise BadInput(f"No collector is named {switch!r}; choose from {', '.join(names)}.")
         with ExitStack() as resources:
             self.node = Node(settings, targets, resources)
-            self.collectors = [Supervised(name, self.node, resources) for name in names]
+            self.collectors = [Supervised(*each, self.node, resources) for each in names.items()]
             self._costs = TracepointCosts(self.collectors)
             resources.callback(self._costs.close)
             with suppress(Unavailable):

@@ -1,4 +1,4 @@
-"""What a collector is. Each member of gpusleuth_agent.collectors exports one as COLLECTOR."""
+"""What a collector is. Each module that catalog.py finds exports one as COLLECTOR."""
 
 from contextlib import ExitStack
 

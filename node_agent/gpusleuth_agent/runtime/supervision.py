@@ -15,13 +15,12 @@ from gpusleuth_core.batches import CollectorStatus
 
 log = logging.getLogger(__name__)
 
-COLLECTORS = "gpusleuth_agent.collectors"
 _FAILURE_SHOWN_SECONDS = 60
 _REPORT_IT = "run with --verbose and report the traceback"
 
 
 class Supervised:
-    def __init__(self, name: str, node: Node, resources: ExitStack) -> None:
+    def __init__(self, name: str, module: str, node: Node, resources: ExitStack) -> None:
         self.name = name
         self.collector: Collector | None = None
         self.objects: list[BpfObject] = []
@@ -32,19 +31,18 @@ class Supervised:
         self._failure: tuple[float, Health] | None = None
         self._absence = Health(State.ABSENT, "It is switched off", f"remove {name} from --disable")
         if name not in node.settings.disabled:
-            self._start(resources)
+            self._start(module, resources)
 
     def _loaded_objects(self) -> list[BpfObject]:
         with suppress(Unavailable):
             return list(self._node.kernel.objects)
         return []
 
-    def _start(self, resources: ExitStack) -> None:
+    def _start(self, module: str, resources: ExitStack) -> None:
         before = self._loaded_objects()
         try:
             with ExitStack() as own:
-                module = importlib.import_module(f"{COLLECTORS}.{self.name}")
-                self.collector = module.COLLECTOR(self._node, own)
+                self.collector = importlib.import_module(module).COLLECTOR(self._node, own)
                 resources.enter_context(own.pop_all())
         except Unavailable as error:
             self._absence = error.health

@@ -1,15 +1,1 @@
-"""Windows of kernel records, from jobs that load the CUPTI library in `library/`.
-
-Measures: every kernel, copy and memset for a few seconds, with its launch configuration and its
-times on the device, and the CUDA calls that queued it or waited for it. A window that diagnosis
-asked for also has each call's operator and line of Python.
-
-Costs: CUPTI slows each CUDA call while a window is open, so a window holds a bounded number of
-records, and `schedule` bounds how often one is taken. CUPTI is detached between windows.
-
-Cannot see: anything between windows, and a process in which another profiler has started.
-"""
-
-from gpusleuth_agent.collectors.kernels.collector import Kernels
-
-COLLECTOR = Kernels
+"""The two modules that users name in their own pods and scripts. The collector is gpu/kernels."""

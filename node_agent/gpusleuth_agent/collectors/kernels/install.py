@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpusleuth_agent.collectors.kernels.mailbox import LIBRARY, LIBRARY_NAME
+from gpusleuth_agent.collectors.gpu.kernels.mailbox import LIBRARY, LIBRARY_NAME
 
 
 def install(folder: Path) -> None:

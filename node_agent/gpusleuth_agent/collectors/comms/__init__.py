@@ -1,0 +1,1 @@
+"""Collectives, and the network under them."""

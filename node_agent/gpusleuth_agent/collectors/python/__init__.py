@@ -1,0 +1,1 @@
+"""The interpreter: its pauses and its stacks."""

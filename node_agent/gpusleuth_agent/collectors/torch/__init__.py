@@ -1,0 +1,1 @@
+"""What PyTorch does: steps, operators, loaders and process groups."""
