@@ -34,6 +34,7 @@ struct gate {
     u64 hits;       // What the group costs this process; the agent detaches it to keep its budget.
     u64 generation; // 0 while probes come and go, then a new number for each unbroken stretch.
     u64 alarm;      // The count at which the budget is spent, so that a burst wakes the agent.
+    u64 called;     // A bit for each of the group's functions that has ever been hit.
 };
 MAP(gates, HASH, struct gate_key, struct gate, 16384);
 RING(alarms, 1 << 16);
@@ -55,13 +56,18 @@ INLINE bool take_hit(void *ctx, struct hit *hit)
     if (!gate)
         return false;
     ADD(gate->hits, 1);
-    if (gate->alarm && gate->hits >= gate->alarm) {
+    // Functions that were never called keep their probes while the gate is shut, until they are.
+    u64 function = 1ULL << (cookie >> 24 & 63);
+    bool is_new = !(gate->called & function);
+    if (is_new)
+        gate->called |= function;
+    if ((is_new && !gate->generation) || (gate->alarm && gate->hits >= gate->alarm)) {
         const u64 force_wakeup = 2;
         gate->alarm = 0;
         bpf_ringbuf_output(&alarms, &key.group, sizeof(key.group), force_wakeup);
     }
-    *hit = (struct hit){bpf_ktime_get_ns(), key.pid, bpf_get_current_pid_tgid(), cookie,
-                        gate->generation};
+    *hit = (struct hit){bpf_ktime_get_ns(), key.pid, bpf_get_current_pid_tgid(),
+                        cookie & 0xFFFFFF, gate->generation};
     return hit->generation != 0;
 }
 

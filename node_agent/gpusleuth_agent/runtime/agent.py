@@ -23,6 +23,7 @@ from gpusleuth_agent.runtime.node import Node, Settings
 from gpusleuth_agent.runtime.supervision import Supervised
 from gpusleuth_agent.runtime.tracepoint_costs import TracepointCosts
 from gpusleuth_agent.runtime.window import Window
+from gpusleuth_agent.uprobes.schedule import Schedule
 from gpusleuth_core.batches import SECOND_NS, TICK_NS, CollectorStatus, FeatureBatch, JobId
 from gpusleuth_core.errors import BadInput
 from gpusleuth_core.heap import give_back
@@ -63,6 +64,7 @@ class Agent:
                 self._check_group_switches(settings.disabled)
             self._resources = resources.pop_all()
         self._idle_faults = IdleFaults(settings.namespace, settings.node_name)
+        self._schedule = Schedule()
         self._run = secrets.token_hex(8)
         self._sequence = itertools.count(1)
         self._windows = itertools.count()
@@ -115,6 +117,7 @@ class Agent:
         self._find_processes()
         self._tell_collectors("collect", window)
         self._disown_reused_pids(window)
+        self._schedule_probes(window)
         if jobs:
             self._costs.update()
         else:
@@ -130,6 +133,12 @@ class Agent:
             batch.blind.extend(self._blind_for(JobId.of(batch), window))
         self._follow_processes()
         return batches
+
+    def _schedule_probes(self, window: Window) -> None:
+        steps = {rank: window.rank(rank).steps for rank in window.ranks}
+        with suppress(Unavailable):
+            now = window.end_ns / SECOND_NS
+            self.node.uprobes.rest(self._schedule.resting(steps, now, time.time()))
 
     def _blind_for(self, job: JobId, window: Window) -> Iterator[CollectorStatus]:
         ranks = [rank for rank in window.ranks if rank.job == job]

@@ -1,4 +1,8 @@
-"""One group's probes in one process."""
+"""One group's probes in one process.
+
+To patch one function, the kernel visits every process that maps its file. A job calls few of a
+group's functions, so only those come and go. The others keep their probes, which cost nothing.
+"""
 
 import threading
 import time
@@ -13,6 +17,8 @@ from gpusleuth_agent.uprobes.elf import ElfFile
 from gpusleuth_agent.uprobes.gates import Gate
 from gpusleuth_agent.uprobes.groups import Probe, ProbeGroup
 from gpusleuth_agent.uprobes.sites import Site
+
+_SLIVER_SECONDS = 0.1
 
 
 class Exposure(NamedTuple):
@@ -44,7 +50,10 @@ class Attachment:
         self._gate = Gate(kernel, process.pid, number)
         self._hits = 0
         self.generation = 0
-        self._links: list[links.Detach] = []
+        self._called = 0
+        self._links: list[links.Detach] = []  # Of the functions in `_called`.
+        self._idle_links: list[links.Detach] | None = None
+        self.may_rest = False
         self.files: list[tuple[ElfFile, list[Site]]] = []
         self.probes: frozenset[Probe] = frozenset()
         self.descriptors = 0  # That it holds while attached.
@@ -59,8 +68,10 @@ class Attachment:
         self.files.append((file, sites))
         self.probes |= {site.probe for site in sites}
         self.descriptors += 1 + links.descriptors_for(sites, multi=self._multi)
+        if self._idle_links is not None:
+            self._attach(file, sites, self._idle_links, called=False)
         if self._measuring:
-            self._attach(file, sites)
+            self._attach(file, sites, self._links, called=True)
 
     def take_cost(self, hit_seconds: float) -> float:
         """Of the hits since the last call."""
@@ -70,23 +81,37 @@ class Attachment:
     def govern(self, hit_seconds: float) -> float:
         """Attaches or detaches as the budget says. Returns what hits cost since the last call."""
         cost, hits = self.take_cost(hit_seconds), self._hits
-        self.budget.settle(cost, time.monotonic())
+        self.budget.settle(cost, time.monotonic(), may_rest=self.may_rest)
         if self.budget.attached and not self._measuring:
-            for file, sites in self.files:
-                self._attach(file, sites)
+            self._attach_all()
             self.generation = next(self._generations)
             self._mark(measuring=True)
-        elif self._measuring and not self.budget.attached:
-            self.generation = 0
-            self._gate.shut()
-            self._mark(measuring=False)
-            self._detach()
+        elif not self.budget.attached:
+            if self._measuring:
+                self.generation = 0
+                self._gate.shut()
+                self._mark(measuring=False)
+            called = self._called | self._gate.called()
+            self._detach(idle_too=called != self._called)
+            self._called = called
         if self._measuring:
             spare = self.budget.spare
             self._gate.open(self.generation, hits + 1 + int(spare / hit_seconds) if spare else 0)
         return cost
 
-    def _attach(self, file: ElfFile, sites: list[Site]) -> None:
+    def _attach_all(self) -> None:
+        if self._idle_links is None:
+            self._idle_links = []
+            for file, sites in self.files:
+                self._attach(file, sites, self._idle_links, called=False)
+        for file, sites in self.files:
+            self._attach(file, sites, self._links, called=True)
+
+    def _attach(
+        self, file: ElfFile, sites: list[Site], held: list[links.Detach], *, called: bool
+    ) -> None:
+        if not (sites := [site for site in sites if self._called >> site.function & 1 == called]):
+            return
         if not self._process.is_running():
             raise ProcessLookupError
         for link in links.attach(
@@ -97,9 +122,11 @@ class Attachment:
             group=self.number,
             multi=self._multi,
         ):
-            self._links.append(link)
+            held.append(link)
 
-    def _detach(self) -> None:
+    def _detach(self, *, idle_too: bool) -> None:
+        if idle_too:
+            self._links, self._idle_links = self._links + (self._idle_links or []), None
         while self._links:
             self._release(self._links.pop())
 
@@ -107,6 +134,10 @@ class Attachment:
         with self._lock:
             self._catch_up()
             self._measuring, self._paused = measuring, not measuring
+            # A rest begins just after a window does. Scaled up, that sliver would be chance.
+            is_sliver = self._measured_seconds < _SLIVER_SECONDS and not self._paused_seconds
+            if self.budget.is_resting and is_sliver:
+                self._measured_seconds = 0.0
 
     def _catch_up(self) -> None:
         now = time.monotonic()
@@ -128,6 +159,6 @@ class Attachment:
     def close(self, release: Callable[[links.Detach], object]) -> None:
         self._release = release
         self._gate.remove()
-        self._detach()
+        self._detach(idle_too=True)
         for file, _ in self.files:
             file.close()

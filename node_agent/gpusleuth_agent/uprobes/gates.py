@@ -10,7 +10,7 @@ class _Key(ctypes.Structure):
 
 
 class _Value(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_uint64) for name in ("hits", "generation", "alarm"))
+    _fields_ = tuple((name, ctypes.c_uint64) for name in ("hits", "generation", "alarm", "called"))
 
 
 class Gate:
@@ -21,13 +21,21 @@ class Gate:
         self._key = _Key(pid, group)
         self._map.put(self._key, _Value())
 
+    def _read(self) -> _Value:
+        return self._map.get(self._key) or _Value()
+
     def hits(self) -> int:
-        value = self._map.get(self._key)
-        return int(value.hits) if value else 0
+        return int(self._read().hits)
+
+    def called(self) -> int:
+        """A bit for each Site.function that has been hit. One may be missed, until its next hit."""
+        return int(self._read().called)
 
     def open(self, generation: int, alarm: int = 0) -> None:
         """At `alarm` hits in all, the group's number appears in the `alarms` ring."""
-        self._map.put(self._key, _Value(self.hits(), generation, alarm))
+        value = self._read()
+        value.generation, value.alarm = generation, alarm
+        self._map.put(self._key, value)
 
     def shut(self) -> None:
         self.open(0)

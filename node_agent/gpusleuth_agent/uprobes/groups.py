@@ -7,6 +7,7 @@ from enum import Enum, auto
 from gpusleuth_agent.bpf.objects import BpfObject
 from gpusleuth_agent.discovery.processes import Process
 from gpusleuth_agent.uprobes.budget import CYCLE_SECONDS
+from gpusleuth_agent.uprobes.schedule import Purpose
 
 
 class At(Enum):
@@ -26,7 +27,7 @@ class Probe:
     program: str
     symbol: str  # A trailing * matches any rest, for C++ signatures that change between releases.
     at: At = At.ENTRY
-    tag: int = 0  # The program sees it as `hit.tag`.
+    tag: int = 0  # The program sees it as `hit.tag`. It has 24 bits.
 
 
 def always(process: Process) -> bool:
@@ -48,3 +49,4 @@ class ProbeGroup:
     # While it is too hot to stay, the least seconds from one look to the next. Each look costs the
     # agent about a millisecond, so a group that diagnosis needs in no hurry takes fewer and longer.
     cycle: float = CYCLE_SECONDS
+    purpose: Purpose = Purpose.NONE  # With one, it rests while the job is healthy, if it is hot.

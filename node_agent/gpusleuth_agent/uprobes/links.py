@@ -48,7 +48,8 @@ class _UprobeOptions(ctypes.Structure):
 
 
 def descriptors_for(sites: Sequence[Site], *, multi: bool) -> int:
-    return len({(s.probe.program, s.probe.at) for s in sites}) if multi else 2 * len(sites)
+    """With multi-uprobes, a program has a link for the functions in use and one for the rest."""
+    return 2 * len({(s.probe.program, s.probe.at) for s in sites} if multi else sites)
 
 
 def attach(
@@ -59,7 +60,7 @@ def attach(
     for site in sites:
         by_program[bpf.programs[site.probe.program], site.probe.at is At.RETURN].append(site)
     for (program, on_return), own in by_program.items():
-        cookies = [group << 32 | site.probe.tag for site in own]
+        cookies = [group << 32 | site.function << 24 | site.probe.tag for site in own]
         if multi:
             yield _attach_together(program, own, cookies, on_return, path.encode(), pid)
             continue

@@ -15,7 +15,7 @@ import select
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -32,8 +32,10 @@ from gpusleuth_agent.uprobes.closer import Closer
 from gpusleuth_agent.uprobes.elf import ElfFile
 from gpusleuth_agent.uprobes.finder import MOST_FILES, Finder, Search
 from gpusleuth_agent.uprobes.groups import At, Probe, ProbeGroup, always
+from gpusleuth_agent.uprobes.schedule import Purpose
 from gpusleuth_agent.uprobes.sites import Site
 from gpusleuth_agent.uprobes.trial import run_trial
+from gpusleuth_core.batches import JobId
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ class Uprobes:
         self.probe_seconds: defaultdict[ProbeGroup, float] = defaultdict(float)
         self._processes: list[Process] = []
         self._situation: object = None  # All that decides which probes belong where.
+        self._resting: Mapping[JobId, Purpose] = {}
         self._attachments: dict[_Pair, Attachment] = {}
         self._checks: list[tuple[float, int]] = []  # A heap of times, and attachments' numbers.
         self._by_number: dict[int, _Pair] = {}
@@ -81,6 +84,12 @@ class Uprobes:
         situation = [(p, p.files, [wanted(p) for wanted in choosy]) for p in self._processes]
         if (self.groups, situation) != self._situation:
             self._situation = self.groups, situation
+            self._wake()
+
+    def rest(self, resting: Mapping[JobId, Purpose]) -> None:
+        """Hot groups with these purposes stay detached until the next call says otherwise."""
+        if resting != self._resting:
+            self._resting = resting
             self._wake()
 
     def take_exposure(self, group: ProbeGroup, process: Process) -> Exposure | None:
@@ -156,6 +165,7 @@ class Uprobes:
             if self._changed in dict(poller.poll(milliseconds)):
                 os.eventfd_read(self._changed)
                 self._follow_processes()
+                self._follow_schedule()
             self._govern()
             while self._tallies:
                 self._govern(self._by_number)
@@ -180,6 +190,16 @@ class Uprobes:
             seen = set(searched)
             self._searches[pair] = Search(*pair, [file for file in files if file not in seen])
             self._finder.start(self._searches[pair])
+
+    def _follow_schedule(self) -> None:
+        resting, changed = self._resting, []
+        for (process, group), attachment in self._attachments.items():
+            if group.purpose:
+                may_rest = group.purpose in resting.get(process.job, Purpose.NONE)
+                if may_rest != attachment.may_rest and attachment.budget.is_hot:
+                    changed.append(attachment.number)
+                attachment.may_rest = may_rest
+        self._govern(changed)
 
     def _use(self, search: Search) -> None:
         pair = (search.process, search.group)

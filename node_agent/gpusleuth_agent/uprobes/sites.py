@@ -9,12 +9,14 @@ from gpusleuth_agent.uprobes.groups import At, Probe
 _LARGEST_FUNCTION = 1 << 18
 _MOST_CODE = 4 << 20  # To disassemble in one file.
 _MOST_SITES = 1024
+_FUNCTION_BITS = 64
 
 
 class Site(NamedTuple):
     probe: Probe
     offset: int
     semaphore: int = 0  # The offset of a USDT's switch, which the kernel turns on while attached.
+    function: int = 0  # Which bit of its gate's `called` a hit sets. Functions may share one.
 
 
 def find_sites(file: ElfFile, probes: Sequence[Probe]) -> list[Site]:
@@ -25,6 +27,7 @@ def find_sites(file: ElfFile, probes: Sequence[Probe]) -> list[Site]:
         raise BadElf("too much code to disassemble")
     # Aliases share an address, and one call must not count twice: the first probe listed wins.
     sites: dict[tuple[str, At, int], Site] = {}
+    functions = {symbol: n for n, symbol in enumerate(dict.fromkeys(p.symbol for p in probes))}
     for probe in probes:
         found = (
             _usdt_sites(file, probe)
@@ -32,7 +35,9 @@ def find_sites(file: ElfFile, probes: Sequence[Probe]) -> list[Site]:
             else (site for s in symbols[probe.symbol] for site in _function_sites(file, probe, s))
         )
         for site in found:
-            sites.setdefault((probe.program, probe.at, site.offset), site)
+            function = functions[probe.symbol] % _FUNCTION_BITS
+            key = probe.program, probe.at, site.offset
+            sites.setdefault(key, site._replace(function=function))
             if len(sites) > _MOST_SITES:
                 raise BadElf("too many places to probe")
     return list(sites.values())

@@ -18,6 +18,7 @@ from gpusleuth_agent.runtime.node import Node
 from gpusleuth_agent.runtime.window import Sink, Window
 from gpusleuth_agent.uprobes.attachment import Exposure
 from gpusleuth_agent.uprobes.groups import At, Probe, ProbeGroup
+from gpusleuth_agent.uprobes.schedule import Purpose
 from gpusleuth_core.batches import SECOND_NS
 from gpusleuth_core.signals import steps as signals
 
@@ -87,6 +88,7 @@ class OperatorsCollector(Collector):
                 # Loader workers run operators too, so a call does not make a process a rank.
                 wanted=lambda process: process in self._periods,
                 cycle=4,  # Once or more in every period.
+                purpose=Purpose.HANGS,
             )
         )
 

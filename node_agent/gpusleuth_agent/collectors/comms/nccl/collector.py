@@ -28,6 +28,7 @@ from gpusleuth_agent.runtime.health import Health, State
 from gpusleuth_agent.runtime.node import Node
 from gpusleuth_agent.runtime.window import Window
 from gpusleuth_agent.uprobes.groups import At, Probe, ProbeGroup
+from gpusleuth_agent.uprobes.schedule import Purpose
 from gpusleuth_core.batches import SECOND_NS
 
 CALLS_BUDGET = 0.003
@@ -102,6 +103,7 @@ class NcclCollector(Collector):
                 polls if self._sees_returns else [],
                 _ERRORS_BUDGET,
                 cycle=_POLLS_CYCLE_SECONDS,
+                purpose=Purpose.HANGS,
             ),
         ]
 

@@ -68,6 +68,7 @@ class CudaCollector(Collector):
                     part.shortest_exposure,
                     in_program=True,
                     cycle=part.cycle,
+                    purpose=part.purpose,
                 )
             )
             for part in PARTS

@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from gpusleuth_agent.uprobes.budget import CYCLE_SECONDS
+from gpusleuth_agent.uprobes.schedule import Purpose
 
 
 class Tally(IntEnum):
@@ -69,6 +70,7 @@ class Part(NamedTuple):
     clock: Clock = Clock.NONE
     sees_returns: bool = True
     cycle: float = CYCLE_SECONDS
+    purpose: Purpose = Purpose.NONE
 
 
 def _functions(symbols: str, tally: Tally, shape: Shape = Shape.NONE) -> Iterator[Function]:
@@ -138,12 +140,14 @@ _LOOKUPS = _functions(
 
 HOT_PARTS = (
     # Probing their returns too would double the cost, and slow the very rate that is sampled.
-    Part("launches", 0.0007, 0.002, [*_LAUNCHES], sees_returns=False, cycle=2),
-    Part("graphs", 0.0003, 0.01, [*_GRAPHS]),
-    Part("waits", 0.001, 0.02, [*_WAITS], Clock.SYNC),
-    Part("copies", 0.0006, 0.01, _COPIES, Clock.COPY),
-    Part("polls", 0.0002, 0.002, [*_POLLS], cycle=9),
-    Part("pools", 0.0002, 0.002, [*_POOLS], cycle=9),
+    Part(
+        "launches", 0.0007, 0.002, [*_LAUNCHES], sees_returns=False, cycle=2, purpose=Purpose.HANGS
+    ),
+    Part("graphs", 0.0003, 0.01, [*_GRAPHS], purpose=Purpose.HANGS),
+    Part("waits", 0.001, 0.02, [*_WAITS], Clock.SYNC, purpose=Purpose.SLOWDOWNS),
+    Part("copies", 0.0006, 0.01, _COPIES, Clock.COPY, purpose=Purpose.SLOWDOWNS),
+    Part("polls", 0.0002, 0.002, [*_POLLS], cycle=9, purpose=Purpose.HANGS),
+    Part("pools", 0.0002, 0.002, [*_POOLS], cycle=9, purpose=Purpose.SLOWDOWNS),
 )
 # A job that is running steadily makes none of these calls. The budgets let a warm-up stay exact.
 RARE_PARTS = (

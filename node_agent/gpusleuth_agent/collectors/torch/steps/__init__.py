@@ -25,6 +25,7 @@ from gpusleuth_agent.runtime.node import Node
 from gpusleuth_agent.runtime.rounding import grain_for
 from gpusleuth_agent.runtime.window import Window
 from gpusleuth_agent.uprobes.groups import ProbeGroup
+from gpusleuth_agent.uprobes.schedule import Purpose
 from gpusleuth_core.batches import SECOND_NS, Step
 
 _LIBRARY = r"libtorch_cpu[-.]"
@@ -139,6 +140,7 @@ class StepsCollector(Collector):
             budget=0.001,
             shortest_exposure=_SHORTEST_EXPOSURE,
             wanted=self._names_its_work,
+            purpose=Purpose.WORK,
         )
         self._progresses = self._named.bpf.map("progresses", c_uint32, _Progress)
         self._launches = LaunchPeriods(node, resources, self._shows_no_step)
