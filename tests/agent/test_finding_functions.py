@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpusleuth_agent.bpf import kernel
+from gpusleuth_agent.uprobes.disassembler import exit_offsets
 from gpusleuth_agent.uprobes.elf import BadElf, ElfFile
-from gpusleuth_agent.uprobes.exits import exit_offsets
 from gpusleuth_agent.uprobes.groups import At, Probe
 from gpusleuth_agent.uprobes.sites import find_sites
 from support.children import python_child

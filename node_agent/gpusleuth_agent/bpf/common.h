@@ -78,14 +78,18 @@ HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
 HELPER(156, void *, bpf_task_storage_get, void *map, void *task, void *value, u64 flags);
 HELPER(158, struct task_struct *, bpf_get_current_task_btf, void);
 HELPER(174, u64, bpf_get_attach_cookie, void *ctx);
+HELPER(175, void *, bpf_task_pt_regs, struct task_struct *task);
 
-// Set by the agent before loading: its pid namespace, or 0 for the host's.
-const volatile u32 agent_pid_namespace SEC(".rodata.agent");
+// Set by the agent before loading. The verifier removes the code that they rule out.
+const volatile struct {
+    u32 pid_namespace; // The agent's, or 0 for the host's.
+    u32 parts;         // Of an object that several collectors share: a bit for each that is on.
+} settings SEC(".rodata.agent");
 
 // A task's process id as the agent's /proc shows it, or 0 if it does not show it.
 INLINE u32 pid_of(struct task_struct *task)
 {
-    if (!agent_pid_namespace)
+    if (!settings.pid_namespace)
         return task->tgid;
     struct pid *pid = task->group_leader->thread_pid;
     for (u32 level = 1; level <= 4 && level <= pid->level; level++) {
@@ -93,7 +97,7 @@ INLINE u32 pid_of(struct task_struct *task)
         u32 inum = 0;
         bpf_probe_read_kernel(&seen, sizeof(seen), (char *)pid->numbers + level * sizeof(seen));
         bpf_probe_read_kernel(&inum, sizeof(inum), &seen.ns->ns.inum);
-        if (inum == agent_pid_namespace)
+        if (inum == settings.pid_namespace)
             return seen.nr;
     }
     return 0;

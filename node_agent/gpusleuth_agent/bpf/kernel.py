@@ -69,6 +69,7 @@ class Kernel:
         namespace = os.stat("/proc/self/ns/pid").st_ino
         self._pid_namespace = 0 if namespace == _HOST_PID_NAMESPACE else namespace
         self.objects: list[BpfObject] = []
+        self.lent: list[BpfObject] = []  # To the collector that is starting.
         self.is_tracing = False
         self.shared = self.load(Path(__file__).with_name("shared.py"), resources)
         self._watched = self.shared.map("watched", ctypes.c_uint32, Watch)
@@ -84,6 +85,7 @@ class Kernel:
         *,
         entries: Mapping[str, int] | None = None,
         without: Collection[str] = (),
+        parts: int = 0,
     ) -> BpfObject:
         """Loads the .bpf.c beside a module's `__file__`, resizing maps and omitting programs."""
         source = Path(module_file)
@@ -96,6 +98,7 @@ class Kernel:
                 multi_uprobes=self.multi_uprobes,
                 entries=entries or {},
                 without=without,
+                parts=parts,
             )
             if self.is_tracing:
                 loaded.attach_tracepoints()
@@ -108,6 +111,7 @@ class Kernel:
             remedy = _PRIVILEGES if refused else "run `gpusleuth --verbose doctor` to see why"
             raise Unavailable(reason, remedy) from error
         self.objects.append(loaded)
+        self.lent.append(loaded)
         resources.callback(self.objects.remove, loaded)
         return loaded
 

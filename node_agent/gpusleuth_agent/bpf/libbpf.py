@@ -16,7 +16,6 @@ from gpusleuth_agent.runtime.health import Unavailable
 log = logging.getLogger(__name__)
 
 SONAME = "libbpf.so.1"
-RingCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _PrintCallback = ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)
 _WARNING = 0
 
@@ -51,9 +50,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "libbpf_num_possible_cpus": (c_int,),
     "libbpf_probe_bpf_helper": (c_int, c_int, c_int, c_void_p),
     "libbpf_set_print": (c_void_p, _PrintCallback),
-    "ring_buffer__consume": (c_int, c_void_p),
-    "ring_buffer__free": (None, c_void_p),
-    "ring_buffer__new": (c_void_p, c_int, RingCallback, c_void_p, c_void_p),
 }
 
 

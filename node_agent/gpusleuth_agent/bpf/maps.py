@@ -1,11 +1,11 @@
-"""BPF maps and ring buffers, with keys and values as ctypes objects."""
+"""BPF maps, with keys and values as ctypes objects."""
 
 import ctypes
 import errno
 from collections.abc import Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from gpusleuth_agent.bpf.libbpf import RingCallback, checked, library
+from gpusleuth_agent.bpf.libbpf import checked, library
 
 CData: TypeAlias = "ctypes._SimpleCData[Any] | ctypes.Structure | ctypes.Array[Any]"
 Key = TypeVar("Key", bound=CData)
@@ -80,31 +80,3 @@ class Map(Generic[Key, Value]):
             if result:
                 return
             resume_at = ctypes.byref(place)
-
-
-class Ring(Generic[Value]):
-    def __init__(self, handle: int, event: type[Value]) -> None:
-        self._events: list[Value] = []
-        raw: Any = ctypes.c_char * ctypes.sizeof(event)
-        copy: Any = event.from_buffer_copy
-
-        def receive(_context: int, data: int, size: int) -> int:
-            if size < raw._length_:
-                return -errno.EINVAL
-            self._events.append(copy(raw.from_address(data)))
-            return 0
-
-        self._callback = RingCallback(receive)
-        self._fd = checked(library().bpf_map__fd(handle))
-        self._ring = checked(library().ring_buffer__new(self._fd, self._callback, None, None))
-
-    def fileno(self) -> int:
-        return self._fd
-
-    def drain(self) -> list[Value]:
-        checked(library().ring_buffer__consume(self._ring))
-        events, self._events = self._events, []
-        return events
-
-    def close(self) -> None:
-        library().ring_buffer__free(self._ring)

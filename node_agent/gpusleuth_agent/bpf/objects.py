@@ -12,7 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gpusleuth_agent.bpf.libbpf import checked, library
-from gpusleuth_agent.bpf.maps import Key, Map, Ring, Value
+from gpusleuth_agent.bpf.maps import Key, Map, Value
+from gpusleuth_agent.bpf.rings import Ring
 
 UPROBE_MULTI = 48  # enum bpf_attach_type
 _SHARED_MAPS = ("watched", "gates", "alarms", "thread_waits")
@@ -39,13 +40,12 @@ class BpfObject:
         multi_uprobes: bool,
         entries: Mapping[str, int],
         without: Collection[str],
+        parts: int,
     ) -> None:
         """Loads the programs, and attaches none."""
         bpf = self._bpf
-        setting = ctypes.c_uint32(pid_namespace)
-        checked(
-            bpf.bpf_map__set_initial_value(self._map(".rodata.agent"), ctypes.byref(setting), 4)
-        )
+        settings = (ctypes.c_uint32 * 2)(pid_namespace, parts)
+        checked(bpf.bpf_map__set_initial_value(self._map(".rodata.agent"), settings, 8))
         for name in _SHARED_MAPS:
             if shared and (own := bpf.bpf_object__find_map_by_name(self._handle, name.encode())):
                 checked(bpf.bpf_map__reuse_fd(own, bpf.bpf_map__fd(shared._map(name))))

@@ -20,12 +20,10 @@ typedef struct { void *vdso; } KERNEL_STRUCT mm_context_t;
 struct mm_struct___vdso { mm_context_t context; } KERNEL_STRUCT;
 struct task_struct___vdso { struct mm_struct___vdso *mm; } KERNEL_STRUCT;
 
-HELPER(175, void *, bpf_task_pt_regs, struct task_struct *task);
-
 // Global, so that the verifier walks its loop once rather than once per word.
 __attribute__((noinline)) int code_at(struct code_map *map, u64 address)
 {
-    for (int i = 0; map && i < CODE_RANGES; i++)
+    for (int i = 0; map && i < CODE_RANGES && map->ranges[i].size; i++)
         if (address - map->ranges[i].start < map->ranges[i].size)
             return map->ranges[i].code;
     return JOB;
@@ -33,7 +31,7 @@ __attribute__((noinline)) int code_at(struct code_map *map, u64 address)
 
 // A loop that waits spends much of its time in sched_yield and clock_gettime. Neither library keeps
 // frame pointers, so their caller is the nearest word on the stack that points into known code.
-INLINE u32 running_code(struct code_map *map)
+__attribute__((noinline)) int running_code(struct code_map *map)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     struct registers *saved = bpf_task_pt_regs(task);
@@ -44,13 +42,15 @@ INLINE u32 running_code(struct code_map *map)
     if (code != LIBC && !in_vdso)
         return code;
     bpf_probe_read_kernel(&stack, sizeof(stack), &saved->sp);
-    bpf_probe_read_user(words, sizeof(words), (void *)stack);
+    bpf_probe_read_user(words, in_vdso ? sizeof(words) : LIBC_DEPTH * 8, (void *)stack);
 #if defined(MACHINE_aarch64)
     bpf_probe_read_kernel(&words[0], sizeof(words[0]), &saved->x[30]); // A leaf's caller.
 #endif
 #pragma unroll
     for (int i = 0; i < VDSO_DEPTH; i++) {
-        code = in_vdso || i < LIBC_DEPTH ? code_at(map, words[i]) : JOB;
+        if (i == LIBC_DEPTH && !in_vdso)
+            break;
+        code = code_at(map, words[i]);
         if (code == DRIVER || code == NETWORK)
             return code;
     }

@@ -1,46 +1,47 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
-// Time that watched threads spend in some state, at 100 Hz, summed per rank. Define STALL_KINDS
-// before including this; stalls.py reads it.
+// Time that watched threads spend in some state, at 100 Hz, summed per rank. stalls.py reads it.
 #pragma once
 #include "timeline.h"
 
-#define LONGEST_STALL_TICKS 128 // The reader has counted the older part of a longer one already.
-
-struct stalls { struct timeline kinds[STALL_KINDS]; };
-MAP_WITH_FLAGS(stalls, HASH, u32, struct stalls, 1024, NO_PREALLOC);
-
-// Stalls that have yet to end, by thread. The agent reads these too, or a thread that is stuck for
-// a minute would look healthy for that minute.
 struct stall { u64 since; u32 owner, kind; };
-MAP(ongoing, HASH, u32, struct stall, 4096);
 
-INLINE void add_stall(u32 owner, u32 kind, u64 start, u64 end)
-{
-    struct stalls *rank = bpf_map_lookup_elem(&stalls, &owner);
-    if (rank && kind < STALL_KINDS)
-        timeline_add_span(&rank->kinds[kind], start, end, LONGEST_STALL_TICKS);
-}
+// The second map has the stalls that have yet to end, by thread. The agent reads these too, or a
+// thread that is stuck for a minute would look healthy for that minute.
+#define STALL_MAPS(name, count)                                                        \
+    struct name##_kinds { struct timeline kinds[count]; };                             \
+    MAP_WITH_FLAGS(name##_stalls, HASH, u32, struct name##_kinds, 1024, NO_PREALLOC); \
+    MAP(name##_ongoing, HASH, u32, struct stall, 4096)
 
-INLINE void begin_stall(struct task_struct *task, struct watch *watch, u32 kind)
-{
-    u32 thread = task->pid;
-    struct stall stall = {bpf_ktime_get_ns(), watch->owner, kind};
-    if (bpf_map_update_elem(&ongoing, &thread, &stall, ANY))
-        count_lost();
-}
-
-INLINE struct stall *stall_of(struct task_struct *task)
+// Says whether it was noted.
+INLINE bool begin_stall(void *ongoing, struct task_struct *task, struct stall stall)
 {
     u32 thread = task->pid;
-    return bpf_map_lookup_elem(&ongoing, &thread);
+    if (!bpf_map_update_elem(ongoing, &thread, &stall, ANY))
+        return true;
+    count_lost();
+    return false;
 }
 
-INLINE void end_stall(struct task_struct *task, struct stall *stall, u64 end)
+// Removes the thread's stall, and says whether it had one.
+INLINE bool take_stall(void *ongoing, struct task_struct *task, struct stall *taken)
 {
     u32 thread = task->pid;
-    struct stall ended = *stall;
-    bpf_map_delete_elem(&ongoing, &thread);
-    add_stall(ended.owner, ended.kind, ended.since, end);
+    struct stall *stall = bpf_map_lookup_elem(ongoing, &thread);
+    if (!stall)
+        return false;
+    *taken = *stall;
+    bpf_map_delete_elem(ongoing, &thread);
+    return true;
+}
+
+// The reader has counted the older part of a long one already.
+INLINE void add_stall(void *stalls, const u32 kinds, struct stall *stall, u64 end)
+{
+    struct timeline *timelines = bpf_map_lookup_elem(stalls, &stall->owner);
+    u64 kind = stall->kind;
+    PIN(kind);
+    if (timelines && kind < kinds)
+        add_span(timelines + kind, stall->since, end);
 }
 
 // Reads a bit field, or an integer whose width differs between kernels. Little-endian only.

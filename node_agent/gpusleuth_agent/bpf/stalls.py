@@ -17,12 +17,14 @@ class _Stall(ctypes.Structure):
 
 
 class StallCollector(Collector):
-    def __init__(self, bpf: BpfObject, *kinds: Signal, longest_ns: int | None = None) -> None:
+    def __init__(
+        self, bpf: BpfObject, maps: str, *kinds: Signal, longest_ns: int | None = None
+    ) -> None:
         """An unfinished stall older than `longest_ns` is taken for one whose end was missed."""
         self._kinds, self._longest_ns = kinds, longest_ns
         self._empty = (Timeline * len(kinds))()
-        self._stalls = bpf.map("stalls", c_uint32, type(self._empty))
-        self._ongoing = bpf.map("ongoing", c_uint32, _Stall)
+        self._stalls = bpf.map(f"{maps}_stalls", c_uint32, type(self._empty))
+        self._ongoing = bpf.map(f"{maps}_ongoing", c_uint32, _Stall)
         self._readers: dict[Process, list[TimelineReader]] = {}
 
     def watch(self, process: Process) -> None:

@@ -6,6 +6,7 @@
 
 #define TICK_NS 10000000ULL
 #define TIMELINE_SLOTS 512
+#define LONGEST_SPAN_TICKS 128
 
 struct timeline { u32 slots[TIMELINE_SLOTS]; };
 
@@ -22,4 +23,12 @@ INLINE void timeline_add_span(struct timeline *timeline, u64 start, u64 end, con
         timeline_add(timeline, from, end - from);
         end = from;
     }
+}
+
+// Global, so that the verifier walks its loop once rather than once for each caller.
+__attribute__((noinline)) int add_span(struct timeline *timeline, u64 start, u64 end)
+{
+    if (timeline)
+        timeline_add_span(timeline, start, end, LONGEST_SPAN_TICKS);
+    return 0;
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpusleuth_agent.bpf.kernel import Kernel
+from gpusleuth_agent.bpf.threads import ThreadHooks
 from gpusleuth_agent.discovery.processes import ProcessTable
 from gpusleuth_agent.discovery.targets import Targets
 from gpusleuth_agent.runtime.health import Unavailable
@@ -27,7 +28,7 @@ class Settings:
 
 
 class Node:
-    """`kernel` and `uprobes` raise Unavailable where eBPF is, so other collectors still work."""
+    """`kernel`, `threads` and `uprobes` raise Unavailable where eBPF is, and the rest works."""
 
     def __init__(self, settings: Settings, targets: Targets, resources: ExitStack) -> None:
         self.settings = settings
@@ -46,6 +47,17 @@ class Node:
             self._uprobes = Uprobes(self.kernel, resources, self.switches)
         except Unavailable as error:
             self._uprobes = error
+        self._threads: ThreadHooks | Unavailable
+        try:
+            self._threads = ThreadHooks(self.kernel, resources, settings.disabled)
+        except Unavailable as error:
+            self._threads = error
+
+    @property
+    def threads(self) -> ThreadHooks:
+        if isinstance(self._threads, Unavailable):
+            raise self._threads.with_traceback(None)
+        return self._threads
 
     @property
     def kernel(self) -> Kernel:

@@ -33,13 +33,15 @@ class Supervised:
         if name not in node.settings.disabled:
             self._start(module, resources)
 
-    def _loaded_objects(self) -> list[BpfObject]:
+    def _take_objects(self) -> list[BpfObject]:
         with suppress(Unavailable):
-            return list(self._node.kernel.objects)
+            kernel = self._node.kernel
+            lent, kernel.lent = kernel.lent, []
+            return lent
         return []
 
     def _start(self, module: str, resources: ExitStack) -> None:
-        before = self._loaded_objects()
+        self._take_objects()
         try:
             with ExitStack() as own:
                 self.collector = importlib.import_module(module).COLLECTOR(self._node, own)
@@ -49,7 +51,10 @@ class Supervised:
         except Exception as error:
             log.debug("The %s collector did not start", self.name, exc_info=True)
             self._absence = Health(State.ABSENT, f"It failed to start ({error!r})", _REPORT_IT)
-        self.objects = [loaded for loaded in self._loaded_objects() if loaded not in before]
+        with suppress(Unavailable):  # Without those that failed, and have been closed.
+            self.objects = [
+                each for each in self._take_objects() if each in self._node.kernel.objects
+            ]
 
     def call(self, action: Callable[[Collector], None]) -> None:
         if self.collector is None:

@@ -11,8 +11,13 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from elftools.elf.elffile import ELFFile
-
+_HEADER = struct.Struct("<6s12xH12xQQ6xHHHH2x")
+_SEGMENT = struct.Struct("<IIQQ8xQ16x")
+_SECTION = struct.Struct("<4xI16xQQI20x")
+_LITTLE_ELF_64 = b"\x7fELF\x02\x01"
+_MACHINES = {62: "EM_X86_64", 183: "EM_AARCH64"}
+_LOAD = 1  # Of a segment's types.
+_SYMTAB, _NOTE, _DYNSYM = 2, 7, 11  # Of a section's.
 _SYMBOL = struct.Struct("<IBBHQQ")
 _PIECE = _SYMBOL.size << 16
 _LONGEST_NAME = 4096
@@ -46,6 +51,14 @@ class _Extent(NamedTuple):
     size: int
 
 
+class _Segment(NamedTuple):
+    kind: int
+    flags: int
+    offset: int
+    address: int
+    size: int
+
+
 def _open_regular(path: str) -> BinaryIO:
     """Opening a device can act on it, and the job can change what `path` is at any moment."""
     pinned = os.open(path, os.O_PATH)
@@ -67,33 +80,36 @@ class ElfFile:
         self.path = f"/proc/self/fd/{self._file.fileno()}"
         try:
             self._read_headers()
-        except Exception as error:  # pyelftools fails in many ways on a malformed file.
+        except (OSError, BadElf, struct.error, IndexError) as error:
             self.close()
             raise BadElf(str(error)) from error
 
     def _read_headers(self) -> None:
-        elf = ELFFile(self._file)
-        if elf.elfclass != 64 or not elf.little_endian:
-            raise BadElf("not a 64-bit little-endian file")
-        if max(elf.num_sections(), elf.num_segments()) > _MOST_HEADERS:
+        magic, machine, *starts, segment_size, segments, section_size, sections = _HEADER.unpack(
+            self.read(0, _HEADER.size)
+        )
+        if magic != _LITTLE_ELF_64:
+            raise BadElf("not a 64-bit little-endian ELF file")
+        if max(sections, segments) > _MOST_HEADERS:
             raise BadElf("too many sections or segments")
-        self.machine: str = elf["e_machine"]
+        self.machine = _MACHINES.get(machine, "")
 
-        def headers(layout: object, table: str, entry: str, count: int) -> list[dict[str, int]]:
-            pieces = (self.read(elf[table] + i * elf[entry], elf[entry]) for i in range(count))
-            return [layout.parse(piece) for piece in pieces]  # type: ignore[attr-defined]
+        def table(
+            layout: struct.Struct, start: int, size: int, count: int
+        ) -> list[tuple[int, ...]]:
+            return [layout.unpack(self.read(start + i * size, layout.size)) for i in range(count)]
 
-        segments = headers(elf.structs.Elf_Phdr, "e_phoff", "e_phentsize", elf.num_segments())
-        sections = headers(elf.structs.Elf_Shdr, "e_shoff", "e_shentsize", elf.num_sections())
-        self._segments = [s for s in segments if str(s["p_type"]) == "PT_LOAD"]
-        extents = [_Extent(s["sh_offset"], min(s["sh_size"], _LARGEST_TABLE)) for s in sections]
+        rows = table(_SEGMENT, starts[0], segment_size, segments)
+        self._segments = [_Segment(*row) for row in rows if row[0] == _LOAD]
+        rows = table(_SECTION, starts[1], section_size, sections)
+        extents = [_Extent(offset, min(size, _LARGEST_TABLE)) for _, offset, size, _ in rows]
 
-        def of_type(kind: str) -> list[int]:
-            return [i for i, section in enumerate(sections) if str(section["sh_type"]) == kind]
+        def of_type(kind: int) -> list[int]:
+            return [i for i, row in enumerate(rows) if row[0] == kind]
 
-        tables = of_type("SHT_DYNSYM")[:1] + of_type("SHT_SYMTAB")[:1]
-        self._tables = [(extents[i], extents[sections[i]["sh_link"]]) for i in tables]
-        self._notes = [extents[i] for i in of_type("SHT_NOTE")[:16]]
+        tables = of_type(_DYNSYM)[:1] + of_type(_SYMTAB)[:1]
+        self._tables = [(extents[i], extents[rows[i][-1]]) for i in tables]  # With their strings.
+        self._notes = [extents[i] for i in of_type(_NOTE)[:16]]
 
     def close(self) -> None:
         self._file.close()
@@ -103,17 +119,17 @@ class ElfFile:
 
     def offset_of(self, address: int) -> int | None:
         for segment in self._segments:
-            if 0 <= address - segment["p_vaddr"] < segment["p_filesz"]:
-                return address - segment["p_vaddr"] + segment["p_offset"]
+            if 0 <= address - segment.address < segment.size:
+                return address - segment.address + segment.offset
         return None
 
     def load_bias(self, mapped_address: int, mapped_offset: int) -> int | None:
         """What to add to a symbol's address, in a process that maps this file's code there."""
         executable = 1
-        code = next((s for s in self._segments if s["p_flags"] & executable), None)
+        code = next((s for s in self._segments if s.flags & executable), None)
         if code is None:
             return None
-        return mapped_address - mapped_offset - code["p_vaddr"] + code["p_offset"]
+        return mapped_address - mapped_offset - code.address + code.offset
 
     def find(self, patterns: list[str]) -> dict[str, list[Symbol]]:
         """Defined symbols for each name, or prefix ending in *. Exported ones hide local ones."""

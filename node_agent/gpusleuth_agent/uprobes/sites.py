@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpusleuth_agent.uprobes.disassembly import exits_of
 from gpusleuth_agent.uprobes.elf import BadElf, ElfFile, Symbol
 from gpusleuth_agent.uprobes.groups import At, Probe
 
@@ -22,9 +23,7 @@ class Site(NamedTuple):
 def find_sites(file: ElfFile, probes: Sequence[Probe]) -> list[Site]:
     """Raises BadElf for a file that would take far more work or probes than a real one."""
     symbols = file.find(list({probe.symbol for probe in probes if probe.at is not At.USDT}))
-    sizes = (s.size for probe in probes if probe.at is At.EXITS for s in symbols[probe.symbol])
-    if sum(size for size in sizes if size <= _LARGEST_FUNCTION) > _MOST_CODE:
-        raise BadElf("too much code to disassemble")
+    exits = _exits(file, {s for p in probes if p.at is At.EXITS for s in symbols[p.symbol]})
     # Aliases share an address, and one call must not count twice: the first probe listed wins.
     sites: dict[tuple[str, At, int], Site] = {}
     functions = {symbol: n for n, symbol in enumerate(dict.fromkeys(p.symbol for p in probes))}
@@ -32,7 +31,12 @@ def find_sites(file: ElfFile, probes: Sequence[Probe]) -> list[Site]:
         found = (
             _usdt_sites(file, probe)
             if probe.at is At.USDT
-            else (site for s in symbols[probe.symbol] for site in _function_sites(file, probe, s))
+            else (
+                Site(probe, start + at)
+                for symbol in symbols[probe.symbol]
+                if (start := _start_of(file, symbol)) is not None
+                for at in (exits.get(symbol, ()) if probe.at is At.EXITS else (0,))
+            )
         )
         for site in found:
             function = functions[probe.symbol] % _FUNCTION_BITS
@@ -43,19 +47,16 @@ def find_sites(file: ElfFile, probes: Sequence[Probe]) -> list[Site]:
     return list(sites.values())
 
 
-def _function_sites(file: ElfFile, probe: Probe, symbol: Symbol) -> list[Site]:
-    start = file.offset_of(symbol.address)
-    if start is None or not symbol.is_function:
-        return []
-    if probe.at is not At.EXITS:
-        return [Site(probe, start)]
-    if symbol.size > _LARGEST_FUNCTION:
-        return []
-    from gpusleuth_agent.uprobes.exits import exit_offsets  # The disassembler is slow to import.
+def _start_of(file: ElfFile, symbol: Symbol) -> int | None:
+    return file.offset_of(symbol.address) if symbol.is_function else None
 
-    return [
-        Site(probe, start + at) for at in exit_offsets(file.read(start, symbol.size), file.machine)
-    ]
+
+def _exits(file: ElfFile, symbols: set[Symbol]) -> dict[Symbol, list[int]]:
+    starts = {s: _start_of(file, s) for s in symbols if s.size <= _LARGEST_FUNCTION}
+    if sum(symbol.size for symbol in starts) > _MOST_CODE:
+        raise BadElf("too much code to disassemble")
+    codes = {s: file.read(start, s.size) for s, start in starts.items() if start is not None}
+    return dict(zip(codes, exits_of(list(codes.values()), file.machine), strict=True))
 
 
 def _usdt_sites(file: ElfFile, probe: Probe) -> list[Site]:

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
 // Time spent in the NET_RX softirq: on the whole node, and while a rank's thread had the CPU.
-#define STALL_KINDS 1
 #include "stalls.h"
 
 #define NET_RX 3
 #define LONGEST_RUN_TICKS 4
 // All CPUs share the node's timeline, so each saves up this much before it touches it.
 #define BATCH_NS 50000
+
+STALL_MAPS(receiving, 1);
 
 struct cpu { u64 entered_at, saved_at, saved_ns; };
 MAP(cpus, PERCPU_ARRAY, u32, struct cpu, 1);
@@ -38,7 +39,7 @@ int on_exit(u64 *args)
     cpu->entered_at = 0;
 
     if (cpu->saved_ns >= BATCH_NS || cpu->saved_at / TICK_NS != now / TICK_NS) {
-        if (now - cpu->saved_at < LONGEST_STALL_TICKS * TICK_NS) // Else its slot has moved on.
+        if (now - cpu->saved_at < LONGEST_SPAN_TICKS * TICK_NS) // Else its slot has moved on.
             timeline_add(timeline, cpu->saved_at, cpu->saved_ns);
         cpu->saved_ns = 0;
     }
@@ -49,7 +50,7 @@ int on_exit(u64 *args)
         timeline_add_span(timeline, start, now, LONGEST_RUN_TICKS);
 
     u32 pid = pid_of(bpf_get_current_task_btf());
-    struct stalls *rank = bpf_map_lookup_elem(&stalls, &pid);
+    struct receiving_kinds *rank = bpf_map_lookup_elem(&receiving_stalls, &pid);
     if (rank)
         timeline_add_span(&rank->kinds[0], start, now, LONGEST_RUN_TICKS);
     return 0;

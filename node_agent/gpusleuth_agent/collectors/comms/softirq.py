@@ -18,8 +18,8 @@ from gpusleuth_core.signals.network import NET_RX, NET_RX_ON_RANK
 
 class SoftirqCollector(StallCollector):
     def __init__(self, node: Node, resources: ExitStack) -> None:
-        bpf = node.kernel.load(__file__, resources, entries={"ongoing": 1})
-        super().__init__(bpf, NET_RX_ON_RANK)
+        bpf = node.kernel.load(__file__, resources, entries={"receiving_ongoing": 1})
+        super().__init__(bpf, "receiving", NET_RX_ON_RANK)
         self._node = bpf.map("node", c_uint32, Timeline)
         self._reader = TimelineReader(time.monotonic_ns())
 

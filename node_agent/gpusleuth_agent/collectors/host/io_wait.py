@@ -1,8 +1,8 @@
 """Measures the time for which a rank's threads, and its helpers', are blocked on I/O.
 
 It follows the threads rather than the disks, so it also sees network file systems, swap and I/O
-limits. It costs two tracepoints: a test of the thread's state at each context switch, and a lookup
-at each wake-up. It cannot see I/O that a thread polls for (io_uring, GPUDirect Storage), a FUSE
+limits. It costs a test of the state of each watched thread that leaves a
+CPU. It cannot see I/O that a thread polls for (io_uring, GPUDirect Storage), a FUSE
 request that it waits for interruptibly, or which file was read.
 """
 
@@ -15,8 +15,8 @@ from gpusleuth_core.signals.host import HELPER_IO_WAIT, IO_WAIT, KERNEL_WAIT
 
 class IoWaitCollector(StallCollector):
     def __init__(self, node: Node, resources: ExitStack) -> None:
-        bpf = node.kernel.load(__file__, resources)
-        super().__init__(bpf, IO_WAIT, HELPER_IO_WAIT, KERNEL_WAIT)
+        bpf = node.threads.part("io_wait")
+        super().__init__(bpf, "sleep", IO_WAIT, HELPER_IO_WAIT, KERNEL_WAIT)
 
 
 COLLECTOR = IoWaitCollector

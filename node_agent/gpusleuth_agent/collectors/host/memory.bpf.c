@@ -1,24 +1,25 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
 // How long watched threads spend freeing memory before they may have some.
-enum { CGROUP, DIRECT, KINDS };
-#define STALL_KINDS KINDS
 #include "stalls.h"
+
+enum { CGROUP, DIRECT, KINDS };
+STALL_MAPS(reclaim, KINDS);
 
 INLINE int begin(u32 kind)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     struct watch *watch = watch_of(task);
     if (watch)
-        begin_stall(task, watch, kind);
+        begin_stall(&reclaim_ongoing, task, (struct stall){bpf_ktime_get_ns(), watch->owner, kind});
     return 0;
 }
 
 INLINE int end(void)
 {
     struct task_struct *task = bpf_get_current_task_btf();
-    struct stall *stall = stall_of(task);
-    if (stall)
-        end_stall(task, stall, bpf_ktime_get_ns());
+    struct stall stall;
+    if (take_stall(&reclaim_ongoing, task, &stall))
+        add_stall(&reclaim_stalls, KINDS, &stall, bpf_ktime_get_ns());
     return 0;
 }
 

@@ -20,7 +20,7 @@ class MemoryCollector(StallCollector):
     def __init__(self, node: Node, resources: ExitStack) -> None:
         bpf = node.kernel.load(__file__, resources)
         # The kernel skips a program that another thread of the CPU was preempted in.
-        super().__init__(bpf, CGROUP_RECLAIM, DIRECT_RECLAIM, longest_ns=5 * SECOND_NS)
+        super().__init__(bpf, "reclaim", CGROUP_RECLAIM, DIRECT_RECLAIM, longest_ns=5 * SECOND_NS)
         self._processes = node.processes
         self._faults: dict[Process, dict[tuple[int, int], int]] = {}
 

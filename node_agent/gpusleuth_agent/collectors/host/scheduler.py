@@ -18,7 +18,6 @@ from ctypes import c_char, c_uint32, c_uint64
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpusleuth_agent.bpf.maps import possible_cpus
 from gpusleuth_agent.bpf.spin import CodeMaps
 from gpusleuth_agent.bpf.timeline import Timeline, TimelineReader, add_from, shares
 from gpusleuth_agent.discovery import procfs
@@ -44,7 +43,8 @@ class _Cpu(ctypes.Structure):
     _fields_ = (
         ("busy", Timeline),
         ("switched_at", c_uint64),
-        ("is_busy", c_uint64),
+        ("thread", c_uint32),
+        ("private", c_uint32 * 5),
         ("rank_ran_at", c_uint64),
         ("counted_until", c_uint64),
         ("turns", c_uint64 * (1 + 16 * 5)),
@@ -78,7 +78,7 @@ class _RankReaders:
 class SchedulerCollector(Collector):
     def __init__(self, node: Node, resources: ExitStack) -> None:
         self._targets, self._knows_users = node.targets, node.settings.host_root == Path("/")
-        bpf = node.kernel.load(__file__, resources, entries={"cpus": possible_cpus()})
+        bpf = node.threads.part("scheduler")
         self._cpus = bpf.map("cpus", c_uint32, _Cpu)
         self._ranks = bpf.map("ranks", c_uint32, _Rank)
         self._taken = bpf.map("taken", _Taker, c_uint64)
@@ -161,7 +161,7 @@ class SchedulerCollector(Collector):
             if len(self._busy) < _MOST_CPU_SERIES:
                 reader = self._busy[number] = readers.get(number) or TimelineReader(0)
                 start_ns, amounts = reader.read(cpu.busy, window.end_ns)
-                if cpu.is_busy:  # The kernel adds this stretch only at the next switch.
+                if cpu.thread:  # The kernel adds this stretch only at the next switch.
                     add_from(cpu.switched_at - start_ns, amounts)
                 window.node.series(signals.CPU_BUSY, start_ns, shares(amounts), str(number))
 

@@ -1,7 +1,7 @@
 """Measures, at 100 Hz, when a cgroup's CPU limit holds a rank or its helpers back.
 
-It asks the scheduler itself, so the limit may sit on any ancestor, on cgroup v1 or v2. It costs two
-tracepoints, which do a few loads and a lookup per context switch. Before Linux 6.18 it misses a
+It asks the scheduler itself, so the limit may sit on any ancestor, on cgroup v1 or v2. It costs a
+few loads at each context switch and wake-up of a watched thread. Before Linux 6.18 it misses a
 thread that was already queued behind another when their cgroup ran out.
 """
 
@@ -14,7 +14,7 @@ from gpusleuth_core.signals.host import THROTTLED
 
 class ThrottlingCollector(StallCollector):
     def __init__(self, node: Node, resources: ExitStack) -> None:
-        super().__init__(node.kernel.load(__file__, resources), THROTTLED)
+        super().__init__(node.threads.part("throttling"), "limit", THROTTLED)
 
 
 COLLECTOR = ThrottlingCollector

@@ -68,8 +68,8 @@ def _tickless_cpus() -> set[int]:
 
 class GarbageCollector(Collector):
     def __init__(self, node: Node, resources: ExitStack) -> None:
-        bpf = node.kernel.load(__file__, resources)
-        self._ranks = bpf.map("ranks", c_uint32, _Rank)
+        bpf = node.threads.part("python_gc")
+        self._ranks = bpf.map("garbage", c_uint32, _Rank)
         self._longest_pauses = bpf.map("longest_pauses", c_uint32, c_uint64)
         self._search = RuntimeSearch(find_statistics, resources)
         self._readers: dict[Process, _Reader] = {}

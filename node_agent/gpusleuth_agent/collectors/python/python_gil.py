@@ -1,8 +1,8 @@
 """Measures how long a rank's threads wait for Python's global interpreter lock.
 
 `take_gil` is far too hot to probe, but a thread that has to wait sleeps in the kernel, where its
-saved registers say on what. That costs two tracepoints, for every context switch and wake-up on the
-node, and works on stripped builds. It cannot see which thread held the lock, nor subinterpreters.
+saved registers say on what. That costs a read of them whenever one of a rank's threads goes to
+sleep, and works on stripped builds. It cannot see which thread held the lock, nor subinterpreters.
 """
 
 import ctypes
@@ -50,7 +50,7 @@ class _Reader:
 
 class GilCollector(Collector):
     def __init__(self, node: Node, resources: ExitStack) -> None:
-        self._ranks = node.kernel.load(__file__, resources).map("ranks", c_uint32, _Rank)
+        self._ranks = node.threads.part("python_gil").map("gils", c_uint32, _Rank)
         self._search = RuntimeSearch[Runtime](lambda runtime: runtime, resources)
         self._readers: dict[Process, _Reader] = {}
 

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from gpusleuth_agent.discovery.procfs import MappedFile
+from gpusleuth_agent.uprobes.disassembly import listings_of
 from gpusleuth_agent.uprobes.elf import BadElf, ElfFile, Symbol
 
 _FUNCTIONS = ["ncclGetVersion", "ncclCommUserRank", "ncclCommCount"]
@@ -35,16 +36,9 @@ class Build(NamedTuple):
     rank_offset: int | None = None  # The size lies right after the rank.
 
 
-def _listing(file: ElfFile, symbols: list[Symbol]) -> str:
-    import capstone  # Slow to import, and many nodes never see NCCL.
-
+def _code(file: ElfFile, symbols: list[Symbol]) -> bytes:
     start = file.offset_of(symbols[0].address) if symbols else None
-    if start is None:
-        return ""
-    x86, arm = (capstone.CS_ARCH_X86, capstone.CS_MODE_64), (capstone.CS_ARCH_ARM64, 0)
-    code = file.read(start, min(symbols[0].size, _LARGEST_FUNCTION))
-    instructions = capstone.Cs(*x86 if file.machine == "EM_X86_64" else arm).disasm_lite(code, 0)
-    return "\n".join(f"{mnemonic} {operands}" for _, _, mnemonic, operands in instructions)
+    return b"" if start is None else file.read(start, min(symbols[0].size, _LARGEST_FUNCTION))
 
 
 def _copied_offset(listing: str) -> int | None:
@@ -61,7 +55,8 @@ def build_in(file: ElfFile) -> Build | None:
     found = file.find(_FUNCTIONS)
     if not any(found.values()):
         return None
-    get_version, get_rank, get_size = (_listing(file, found[name]) for name in _FUNCTIONS)
+    functions = tuple(_code(file, found[name]) for name in _FUNCTIONS)
+    get_version, get_rank, get_size = listings_of(functions, file.machine)
     versions = {n for text in _CONSTANT.findall(get_version) if (n := int(text, 0)) in _VERSIONS}
     rank, size = _copied_offset(get_rank), _copied_offset(get_size)
     return Build(

@@ -1,4 +1,10 @@
-"""Finds the instructions by which a function returns."""
+"""Decodes machine code. disassembly.py runs this as a child, with a task and a machine's name.
+
+Each line in is a function in hexadecimal, and each line out the task's answer for it, as JSON.
+"""
+
+import json
+import sys
 
 import capstone
 
@@ -41,3 +47,16 @@ def _is_inside(target: str, size: int) -> bool:
         return 0 <= int(target.lstrip("#"), 0) < size
     except ValueError:  # Through a register or memory.
         return False
+
+
+def listing(code: bytes, machine: str) -> str:
+    if machine not in _MACHINES:
+        return ""
+    instructions = capstone.Cs(*_MACHINES[machine]).disasm_lite(code, 0)
+    return "\n".join(f"{mnemonic} {operands}" for _, _, mnemonic, operands in instructions)
+
+
+if __name__ == "__main__":
+    task = {"exits": exit_offsets, "listing": listing}[sys.argv[1]]
+    for line in sys.stdin:
+        print(json.dumps(task(bytes.fromhex(line), sys.argv[2])))
