@@ -1,17 +1,21 @@
-"""The agent's CPU, memory and traffic on a node with eight healthy ranks.
+"""The agent's CPU, memory and traffic on a node, while its job is healthy and while it is slow.
 
-PYTHONPATH=tests .venv/bin/python benchmarks/agent_footprint.py [--minutes N] [--nodes cpu gpm pcie]
+PYTHONPATH=tests .venv/bin/python benchmarks/agent_footprint.py [--minutes N] [--nodes NAME…]
 """
 
 import argparse
 import itertools
+import json
 import os
 import re
+import signal
+import statistics
 import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.request import ProxyHandler, build_opener
 
 from agent_rig import prepare, usage
@@ -19,14 +23,29 @@ from agent_rig.intervals import with_interval
 from agent_rig.node import Node, control_plane
 
 from support.children import descendants
+from support.paths import CACHE
 
+
+class Kind(NamedTuple):
+    title: str
+    gpus: bool = True
+    gpm: bool = True
+    ranks: int = 8
+    others: int = 0
+
+
+HEADLINE = "gpm"
 NODES = {
-    "cpu": "8 ranks over Gloo, with no GPU",
-    "gpm": "8 ranks on stand-in GPUs with GPM (Hopper and later), and 8 RDMA ports",
-    "pcie": "8 ranks on stand-in GPUs with PCIe counters (before Hopper), and 8 RDMA ports",
+    "gpm": Kind("8 ranks on stand-in GPUs with GPM (Hopper and later), and 8 RDMA ports"),
+    "pcie": Kind("The same, on GPUs with PCIe counters (before Hopper)", gpm=False),
+    "cpu": Kind("8 ranks over Gloo, with no GPU", gpus=False),
+    "crowded": Kind("8 ranks on GPUs with GPM, beside 2,000 other processes", others=2000),
+    "ranks64": Kind("64 ranks on those 8 GPUs, with steps of 800 ms", ranks=64),
 }
+FIGURES = CACHE / "bench" / "agent_footprint.json"
 WARM_UP_SECONDS = 30
-ROUND_SECONDS = 15
+INCIDENT_SECONDS = 20
+ROUND_SECONDS = 16  # Two looks at a healthy job.
 VISIT_SECONDS = {"healthz": 10, "readyz": 10, "metrics": 30}  # A kubelet's, and Prometheus's.
 
 next_visits = dict.fromkeys(VISIT_SECONDS, 0.0)
@@ -37,9 +56,13 @@ def fetch(node, path):
         return answer.read().decode()
 
 
+def counters(node, family):
+    found = re.findall(family + r'\{\w+="(\S+)"\} (\S+)', fetch(node, "metrics"))
+    return Counter({name: float(count) for name, count in found})
+
+
 def collectors_seconds(node):
-    pattern = r'collector_cpu_seconds_total\{collector="(\w+)"\} (\S+)'
-    return Counter({name: float(n) for name, n in re.findall(pattern, fetch(node, "metrics"))})
+    return counters(node, "collector_cpu_seconds_total")
 
 
 def let_run(node, seconds):
@@ -79,14 +102,34 @@ def course(values):
     return ", ".join(f"{values[place]:.1f}" for place in places)
 
 
-def measure(node, relay, minutes):
+def rates(old, new):
+    return {key: (new[key] - old[key]) / (new["seconds"] - old["seconds"]) for key in new}
+
+
+def cpu_percent(rate):
+    return 100 * (rate["agent"] + rate["helpers"] + rate["tracepoints"])
+
+
+def during_an_incident(node, relay, agent, pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGUSR1)
+    with usage.timing_bpf():
+        before = totals(agent, relay)
+        let_run(node, INCIDENT_SECONDS)
+        percent = cpu_percent(rates(before, totals(agent, relay)))
+    print(f"  CPU while steps take half as long again: {percent:.2f}%")
+    return percent
+
+
+def measure(node, kind, relay, minutes):
+    node.start_others(kind.others)
     agent = node.start_agent().process.pid
     let_run(node, 1)
     start = usage.own_cpu_seconds(agent)
     let_run(node, 10)
     idle = (usage.own_cpu_seconds(agent) - start) / 10
     print(f"  Before the job: {idle:.2%} of one core, and {memory(agent)[0]:.0f} MiB resident")
-    node.start_job()
+    pids = node.start_job(kind.ranks)
     let_run(node, WARM_UP_SECONDS)
     before = collectors_seconds(node)
     with usage.timing_bpf():
@@ -97,10 +140,7 @@ def measure(node, relay, minutes):
             marks.append(totals(agent, relay))
             sizes.append(memory(agent))
             heaps.append(sum(memory(agent, "Anonymous")))
-    rounds = [
-        {key: (new[key] - old[key]) / (new["seconds"] - old["seconds"]) for key in new}
-        for old, new in itertools.pairwise(marks)
-    ]
+    rounds = list(itertools.starmap(rates, itertools.pairwise(marks)))
 
     def rate(*keys, form=".2%", unit=1):
         return with_interval([sum(map(each.get, keys)) / unit for each in rounds], form)
@@ -122,6 +162,14 @@ def measure(node, relay, minutes):
     print(f"  Findings about this healthy job: {len(findings)}")
     for finding in findings:
         print(f"    {finding.get('status', {}).get('summary')}")
+    return {
+        "cpuPercent": round(statistics.fmean(map(cpu_percent, rounds)), 2),
+        "memoryMiB": round(max(map(sum, sizes)), 1),
+        "memoryGrowthMiB": round(heaps[-1] - heaps[0], 1),
+        "bpfMapsMiB": round(usage.maps_mib(agent), 1),
+        "incidentCpuPercent": round(during_an_incident(node, relay, agent, pids), 2),
+        "minutes": round(seconds / 60, 1),
+    }
 
 
 def main():
@@ -129,15 +177,17 @@ def main():
     parser.add_argument("--minutes", type=float, default=1.5, help="for each node")
     parser.add_argument("--nodes", nargs="+", choices=NODES, default=NODES)
     arguments, cpus = parser.parse_args(), os.sched_getaffinity(0)
+    figures = {}
     prepare()
     os.sched_setaffinity(0, cpus)  # Nothing is pinned on such a node.
     with tempfile.TemporaryDirectory() as folder, control_plane(Path(folder)) as (cluster, relay):
-        for kind in arguments.nodes:
-            print(NODES[kind])
-            with Node(
-                Path(folder, kind), cluster, relay, gpus=kind != "cpu", gpm=kind == "gpm"
-            ) as node:
-                measure(node, relay, arguments.minutes)
+        for name in arguments.nodes:
+            print((kind := NODES[name]).title)
+            with Node(Path(folder, name), cluster, relay, gpus=kind.gpus, gpm=kind.gpm) as node:
+                figures[name] = measure(node, kind, relay, arguments.minutes)
+    if HEADLINE in figures:
+        FIGURES.parent.mkdir(parents=True, exist_ok=True)
+        FIGURES.write_text(json.dumps({**figures[HEADLINE], "nodes": figures}, indent=2))
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 Each has two loader workers. With no arguments they are DDP over Gloo. Given the virtual libcudart
 and libnccl, a step makes 1,000 launches, 20 polls, 4 all-reduces, 2 copies and a wait instead.
+SIGUSR1 slows a rank by half. With WORLDS set there are that many times eight, which step that many
+times more slowly so that a small machine can run them.
 """
 
 import ctypes
 import os
 import runpy
+import signal
 import sys
 import time
 from pathlib import Path
@@ -15,11 +18,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-RANKS = 8
-DEVICE_SECONDS = 0.085
+RANKS, WORLDS = 8, int(os.environ.get("WORLDS", 1))
+device_seconds = 0.1 * WORLDS - 0.015
 
 cuda = runpy.run_path(Path(__file__).parents[2] / "tests/jobs/cuda_calls.py")
 call = cuda["call"]
+
+
+def slow_down(*_):
+    global device_seconds
+    device_seconds *= 1.5
 
 
 def use_gpu():
@@ -32,11 +40,13 @@ def use_gpu():
             call("cudaEventQuery", "event")
         cuda["all_reduce"]("world", 6 << 20)
     call("cudaMemcpyAsync", 0, 0, 4, 2, 0)
-    time.sleep(DEVICE_SECONDS)  # Eight spinning waits would leave the agent no CPU.
+    time.sleep(device_seconds)  # Eight spinning waits would leave the agent no CPU.
     call("cudaStreamSynchronize", 0)
 
 
-def train(rank, meeting):
+def train(number, meetings):
+    rank, meeting = number % RANKS, meetings[number // RANKS]
+    signal.signal(signal.SIGUSR1, slow_down)
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(8)))
     if meeting:
         call("cudaSetDevice", rank)
@@ -50,7 +60,7 @@ def train(rank, meeting):
     for step, size in enumerate(loader):
         optimizer.zero_grad()
         model(torch.ones(size, 16)).square().mean().backward()
-        use_gpu() if meeting else time.sleep(DEVICE_SECONDS)
+        use_gpu() if meeting else time.sleep(device_seconds)
         optimizer.step()
         if step == 0:
             os.write(1, b"%d\n" % os.getpid())
@@ -58,5 +68,5 @@ def train(rank, meeting):
 
 cuda["load"](*sys.argv[1:])
 torch.optim.SGD([torch.zeros(1)])  # Its imports take seconds, so the ranks inherit them.
-meeting = cuda["new_id"]() if sys.argv[1:] else None
-torch.multiprocessing.start_processes(train, [meeting], RANKS, start_method="fork")
+meetings = [cuda["new_id"]() if sys.argv[1:] else None for _ in range(WORLDS)]
+torch.multiprocessing.start_processes(train, [meetings], RANKS * WORLDS, start_method="fork")

@@ -1,5 +1,6 @@
 """One node of a cluster: a pod of eight ranks, and `gpusleuth agent` as the chart runs it."""
 
+import itertools
 import json
 import uuid
 from contextlib import ExitStack, contextmanager
@@ -88,8 +89,13 @@ class Node:
         )
         return self._stack.enter_context(agent)
 
-    def start_job(self):
-        """Returns once every rank has made a step."""
+    def start_others(self, count):
+        """Processes that sleep, as most of a node's do."""
+        script = f"for _ in $(seq {count}); do sleep infinity & done; echo ready; wait"
+        self._stack.enter_context(child("sh", "-c", script)).hear()
+
+    def start_job(self, ranks=8):
+        """Returns their pids, once every rank has made a step."""
         pod = Pod("llama-worker-0", str(uuid.uuid4()), _NAME)
         self.namespace = self._cluster.new_namespace()
         namespace, client = self.namespace.name, self._cluster.client
@@ -100,13 +106,14 @@ class Node:
         self._stack.callback(client.request, "DELETE", MONITORED_NODES.path(name=_NAME))
         container = self._stack.enter_context(container_cgroup(systemd_cgroup(pod.uid)))
         container.limit_cpu(64)
-        container.limit_memory(8 << 30)
+        container.limit_memory(ranks << 30)
         libraries = (libcuda(), libcudart(), libnccl()) if self.hardware else ()
         devices = self.hardware and self._stack.enter_context(Machine(nodes=1, gpus_per_node=8))
         launcher = child(
             *(*container.prefix, *self._network.prefix, job_python()),
             *(Path(__file__).with_name("eight_ranks.py"), *libraries),
             env={
+                "WORLDS": str(ranks // 8),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": "29500",
                 "GLOO_SOCKET_IFNAME": "lo",
@@ -115,6 +122,7 @@ class Node:
             },
         )
         launcher = self._stack.enter_context(launcher)
-        pids = [int(launcher.hear()) for _ in range(8)]
-        for gpu, pid in zip(self.hardware.gpus if self.hardware else (), pids, strict=False):
-            gpu.run(pid, utilization=95)
+        pids = [int(launcher.hear()) for _ in range(ranks)]
+        for gpu, pid in zip(itertools.cycle(self.hardware.gpus if self.hardware else ()), pids):
+            gpu.run(pid, utilization=95 * 8 // ranks)
+        return pids

@@ -81,3 +81,12 @@ def test_a_group_in_debt_soon_follows_a_shorter_exposure():
 )
 def test_probes_stay_for_three_of_the_longest_steps_that_are_no_pause(milliseconds, seconds):
     assert exposure_for([each * 10**6 for each in milliseconds]) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(("spending", "rests"), [(0.0005, True), (0.00005, False)])
+def test_only_a_group_that_costs_something_rests(spending, rests):
+    budget = Budget(0.001, 0.02, now=0)
+    budget.settle(5 * spending, now=5, may_rest=True)
+    assert budget.attached is not rests
+    budget.settle(0, now=13)
+    assert budget.attached

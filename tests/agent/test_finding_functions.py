@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpusleuth_agent.bpf import kernel
-from gpusleuth_agent.uprobes.disassembler import exit_offsets
+from gpusleuth_agent.uprobes.disassembler import exit_offsets, start_offsets
 from gpusleuth_agent.uprobes.elf import BadElf, ElfFile
 from gpusleuth_agent.uprobes.groups import At, Probe
 from gpusleuth_agent.uprobes.sites import find_sites
@@ -132,3 +132,19 @@ class TestAFileMadeToExhaustTheAgent:
         with closing(ElfFile(str(huge))) as file:
             assert file.find(["shown", "absent"])["shown"]
         assert sum(sizes) < 20 << 20
+
+
+@pytest.mark.parametrize(
+    ("code", "offset"),
+    [
+        ("488b3f 4883c710 e900100000", 7),
+        ("f30f1efa 55 5d c3", 4),
+        ("488b3f 4885ff 75f8 c3", 0),
+        ("488b3f e800100000 55 5d c3", 0),
+        ("488b3f c3", 0),
+        ("488b3f 55 b8", 0),
+    ],
+    ids=["tail call", "marked", "loop", "call first", "nothing cheap", "cut short"],
+)
+def test_a_start_is_the_first_cheap_instruction_that_each_call_passes_once(code, offset):
+    assert start_offsets(bytes.fromhex(code), "EM_X86_64") == [offset]

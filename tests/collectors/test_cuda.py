@@ -8,11 +8,12 @@ import pytest
 
 from gpusleuth_agent.collectors.gpu.cuda.functions import HOT_PARTS, PARTS
 from gpusleuth_agent.uprobes import service
+from gpusleuth_agent.uprobes.schedule import Purpose, Schedule
 from gpusleuth_core.signals import cuda as signals
 from support.children import child
 from support.cuda_standins import cuda_rank, launch_loop
 from support.light_rank import run
-from support.observing import observe
+from support.observing import JOB, observe
 from support.waiting import eventually
 from virtual_gpu.libraries import libcuda, libcudart
 
@@ -326,3 +327,33 @@ def test_a_sampled_wait_is_not_hidden_by_the_quick_ones_before_it():
         found = eventually(estimates, "nine sampled windows", timeout=120, every=0)
     share = sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
     assert statistics.median(found) == pytest.approx(share * 0.5, rel=0.35)
+
+
+@pytest.mark.untimed
+def test_a_function_that_is_first_called_during_a_rest_is_counted_after_it(monkeypatch):
+    resting = {JOB: Purpose.NONE}
+    monkeypatch.setattr(Schedule, "resting", lambda *_: dict(resting))
+    with watched_rank() as (rank, seen):
+        uprobes, process = seen.agent.node.uprobes, seen.process(rank.pid)
+        [waits] = [group for group in uprobes.groups if group.name == "cuda.waits"]
+
+        def hits_from(symbol, count):
+            uprobes.count_costs()
+            before = uprobes.hits(process)[waits.name][0]
+            run(rank, f"[call({symbol!r}, 0) for _ in range({count})]")
+            uprobes.count_costs()
+            return uprobes.hits(process)[waits.name][0] - before
+
+        resting[JOB] = Purpose.SLOWDOWNS
+        eventually(
+            lambda: hits_from("cuStreamSynchronize", 200) == 0, "the called function's probes to go"
+        )
+        eventually(lambda: hits_from("cuCtxSynchronize", 1) == 0, "the new function's probes to go")
+        resting[JOB] = Purpose.NONE
+        seen.wait_attached(rank.pid, waits.name)
+        seen.wait_windows()
+        seen.batches.clear()
+        for symbol in ("cuStreamSynchronize", "cuCtxSynchronize", "cudaDeviceSynchronize"):
+            run(rank, f"call({symbol!r}, 0)")
+        seen.wait_windows()
+    assert by_subject(seen, signals.SYNCS, rank.pid) == {"": 3}

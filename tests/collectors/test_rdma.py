@@ -10,6 +10,7 @@ import pytest
 from gpusleuth_agent.collectors.comms.rdma import RdmaCollector
 from gpusleuth_agent.discovery.pod_sysfs import open_sysfs
 from gpusleuth_agent.runtime.node import Settings
+from gpusleuth_agent.runtime.sampler import Sampler
 from gpusleuth_agent.runtime.window import Window
 from gpusleuth_core.signals import rdma
 from support.light_rank import light_rank
@@ -46,7 +47,7 @@ def adapters(tmp_path):
 @pytest.fixture
 def collector(adapters, tmp_path):
     with ExitStack() as resources:
-        node = SimpleNamespace(settings=Settings("node", host_root=tmp_path))
+        node = SimpleNamespace(settings=Settings("node", host_root=tmp_path), sampler=Sampler())
         yield RdmaCollector(node, resources)
 
 
@@ -211,7 +212,9 @@ def make_port(sysfs, device, counters):
 
 
 def collector_on(root, stack):
-    return RdmaCollector(SimpleNamespace(settings=Settings("node", host_root=root)), stack)
+    return RdmaCollector(
+        SimpleNamespace(settings=Settings("node", host_root=root), sampler=Sampler()), stack
+    )
 
 
 def test_efas_counters_are_read(tmp_path, stack):

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 from collections.abc import Iterator
+from ctypes import byref
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from gpusleuth_agent.bpf.libbpf import checked, library
@@ -25,6 +26,7 @@ class Map(Generic[Key, Value]):
     def __init__(self, handle: int, key: type[Key], value: type[Value]) -> None:
         self._bpf = bpf = library()
         self._key, self._value = key, value
+        self._make_key: Any = key
         self._fd = checked(bpf.bpf_map__fd(handle))
         self._capacity = bpf.bpf_map__max_entries(handle)
         value_size = bpf.bpf_map__value_size(handle)
@@ -35,16 +37,15 @@ class Map(Generic[Key, Value]):
             raise TypeError(f"{key.__name__} and {value.__name__} must have sizes {sizes}")
 
     def _pointer(self, key: Key | int) -> Any:
-        make: Any = self._key
-        return ctypes.byref(make(key) if isinstance(key, int) else key)
+        return byref(self._make_key(key) if isinstance(key, int) else key)
 
     def get(self, key: Key | int) -> Value | None:
-        value = self._value()
-        failed = self._bpf.bpf_map_lookup_elem(self._fd, self._pointer(key), ctypes.byref(value))
-        return None if failed else value
+        value, make = self._value(), self._make_key
+        pointer = byref(make(key) if isinstance(key, int) else key)
+        return None if self._bpf.bpf_map_lookup_elem(self._fd, pointer, byref(value)) else value
 
     def put(self, key: Key | int, value: Value) -> None:
-        checked(self._bpf.bpf_map_update_elem(self._fd, self._pointer(key), ctypes.byref(value), 0))
+        checked(self._bpf.bpf_map_update_elem(self._fd, self._pointer(key), byref(value), 0))
 
     def discard(self, key: Key | int) -> None:
         self._bpf.bpf_map_delete_elem(self._fd, self._pointer(key))
@@ -53,8 +54,8 @@ class Map(Generic[Key, Value]):
         keys: list[Key] = []
         for _ in range(2 * self._capacity):  # A map that keeps changing could be walked for ever.
             key = self._key()
-            previous = ctypes.byref(keys[-1]) if keys else None
-            if self._bpf.bpf_map_get_next_key(self._fd, previous, ctypes.byref(key)):
+            previous = byref(keys[-1]) if keys else None
+            if self._bpf.bpf_map_get_next_key(self._fd, previous, byref(key)):
                 break
             keys.append(key)
         # The walk starts over when the kernel deletes the key that it stands on.
@@ -72,11 +73,11 @@ class Map(Generic[Key, Value]):
             keys, values = (self._key * _BATCH)(), (self._value * _BATCH)()
             count = ctypes.c_uint32(_BATCH)
             result = self._bpf.bpf_map_lookup_and_delete_batch(
-                self._fd, resume_at, ctypes.byref(place), keys, values, ctypes.byref(count), None
+                self._fd, resume_at, byref(place), keys, values, byref(count), None
             )
             if result != -errno.ENOENT:  # Which says that these are the last.
                 checked(result)
             yield from zip(keys[: count.value], values[: count.value], strict=True)
             if result:
                 return
-            resume_at = ctypes.byref(place)
+            resume_at = byref(place)

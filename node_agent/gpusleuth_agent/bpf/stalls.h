@@ -6,20 +6,32 @@
 struct stall { u64 since; u32 owner, kind; };
 
 // The second map has the stalls that have yet to end, by thread. The agent reads these too, or a
-// thread that is stuck for a minute would look healthy for that minute.
+// thread that is stuck for a minute would look healthy for that minute. The third counts changes, so
+// that the agent reads the others only when there has been one.
 #define STALL_MAPS(name, count)                                                        \
     struct name##_kinds { struct timeline kinds[count]; };                             \
     MAP_WITH_FLAGS(name##_stalls, HASH, u32, struct name##_kinds, 1024, NO_PREALLOC); \
-    MAP(name##_ongoing, HASH, u32, struct stall, 4096)
+    MAP(name##_ongoing, HASH, u32, struct stall, 4096);                              \
+    MAP(name##_changes, ARRAY, u32, u64, 1)
+
+INLINE void count_change(void *changes)
+{
+    u32 zero = 0;
+    u64 *count = bpf_map_lookup_elem(changes, &zero);
+    if (count)
+        ADD(*count, 1);
+}
 
 // Says whether it was noted.
-INLINE bool begin_stall(void *ongoing, struct task_struct *task, struct stall stall)
+INLINE bool begin_stall(void *ongoing, void *changes, struct task_struct *task, struct stall stall)
 {
     u32 thread = task->pid;
-    if (!bpf_map_update_elem(ongoing, &thread, &stall, ANY))
-        return true;
-    count_lost();
-    return false;
+    bool is_noted = !bpf_map_update_elem(ongoing, &thread, &stall, ANY);
+    if (is_noted)
+        count_change(changes);
+    else
+        count_lost();
+    return is_noted;
 }
 
 // Removes the thread's stall, and says whether it had one.
@@ -35,13 +47,14 @@ INLINE bool take_stall(void *ongoing, struct task_struct *task, struct stall *ta
 }
 
 // The reader has counted the older part of a long one already.
-INLINE void add_stall(void *stalls, const u32 kinds, struct stall *stall, u64 end)
+INLINE void add_stall(void *stalls, void *changes, const u32 kinds, struct stall *stall, u64 end)
 {
     struct timeline *timelines = bpf_map_lookup_elem(stalls, &stall->owner);
     u64 kind = stall->kind;
     PIN(kind);
     if (timelines && kind < kinds)
         add_span(timelines + kind, stall->since, end);
+    count_change(changes);
 }
 
 // Reads a bit field, or an integer whose width differs between kernels. Little-endian only.

@@ -25,6 +25,9 @@ class StallCollector(Collector):
         self._empty = (Timeline * len(kinds))()
         self._stalls = bpf.map(f"{maps}_stalls", c_uint32, type(self._empty))
         self._ongoing = bpf.map(f"{maps}_ongoing", c_uint32, _Stall)
+        self._changes = bpf.map(f"{maps}_changes", c_uint32, c_uint64)
+        self._changes_read: int | None = None  # While nothing is left to read.
+        self._last_changes = 0
         self._readers: dict[Process, list[TimelineReader]] = {}
 
     def watch(self, process: Process) -> None:
@@ -41,7 +44,19 @@ class StallCollector(Collector):
 
     def collect(self, window: Window) -> None:
         # A candidate's timelines are read too, so that its first window as a rank is whole.
-        ongoing = self._ongoing_in(window) if self._readers else []
+        if not self._readers:
+            return
+        changes = (self._changes.get(0) or c_uint64()).value
+        if changes == self._changes_read:
+            for process, readers in self._readers.items():
+                sink = window.rank(process)
+                for signal, reader in zip(self._kinds, readers, strict=True):
+                    sink.zeros(signal, *reader.skip(window.end_ns))
+            return
+        ongoing = self._ongoing_in(window)
+        # A change that came after a window's end is read with the next, so it takes two to settle.
+        is_settled = changes == self._last_changes and not ongoing
+        self._changes_read, self._last_changes = changes if is_settled else None, changes
         timelines = {process: self._stalls.get(process.pid) for process in self._readers}
         unfinished = [stall for thread, stall in ongoing if self._still_holds(thread, stall)]
         if len(unfinished) < len(ongoing):  # One ended just now, before the read or after it.
@@ -50,10 +65,14 @@ class StallCollector(Collector):
             if kinds is None:
                 continue
             sink = window.rank(process)
+            own = [stall for stall in unfinished if stall.owner == process.pid]
             for kind, reader in enumerate(self._readers[process]):
+                if not own:
+                    reader.report(kinds[kind], window.end_ns, sink, self._kinds[kind])
+                    continue
                 start_ns, amounts = reader.read(kinds[kind], window.end_ns)
-                for stall in unfinished:
-                    if stall.owner == process.pid and stall.kind == kind:
+                for stall in own:
+                    if stall.kind == kind:
                         add_from(stall.since - start_ns, amounts)
                 sink.series(self._kinds[kind], start_ns, mean_counts(amounts))
 

@@ -1,10 +1,13 @@
 """Reads a `struct timeline` (timeline.h)."""
 
 import ctypes
+import math
 from array import array
 from operator import sub
 
+from gpusleuth_agent.runtime.window import Sink
 from gpusleuth_core.batches import TICK_NS
+from gpusleuth_core.signals import Signal
 
 SLOTS = 512
 # Further back than this, a slot may already hold a later tick.
@@ -28,6 +31,29 @@ class TimelineReader:
     def __init__(self, since_ns: int) -> None:
         self._seen = bytes(ctypes.sizeof(Timeline))
         self._next_tick = since_ns // TICK_NS
+
+    def report(
+        self,
+        timeline: "ctypes.Array[ctypes.c_uint32]",
+        end_ns: int,
+        sink: Sink,
+        signal: Signal,
+        *,
+        most: float = math.inf,
+    ) -> None:
+        """Sends the mean number of threads or CPUs in the state, for each tick up to end_ns."""
+        if bytes(timeline) == self._seen:
+            sink.zeros(signal, *self.skip(end_ns))
+        else:
+            start_ns, amounts = self.read(timeline, end_ns)
+            sink.series(signal, start_ns, mean_counts(amounts, most))
+
+    def skip(self, end_ns: int) -> tuple[int, int]:
+        """For a timeline that has not changed: when the first unread tick starts, and how many."""
+        first = self._next_tick
+        count = max(end_ns // TICK_NS - first, 0)
+        self._next_tick = first + count
+        return first * TICK_NS, count if count <= _REACH else 0
 
     def read(self, timeline: "ctypes.Array[ctypes.c_uint32]", end_ns: int) -> tuple[int, list[int]]:
         """When the first unread tick starts, and the amount in each tick from there to end_ns."""
@@ -59,15 +85,13 @@ def add_from(offset_ns: int, amounts: list[int]) -> None:
         amounts[tick] += min((tick + 1) * TICK_NS - offset_ns, TICK_NS)
 
 
-def mean_counts(nanoseconds: list[int]) -> list[float]:
+def mean_counts(nanoseconds: list[int], most: float = math.inf) -> list[float]:
     """How many threads or CPUs were in the state, for each tick."""
-    if not any(nanoseconds):
-        return [0.0] * len(nanoseconds)
-    return [amount and (amount + _HALF_STEP_NS) // _STEP_NS / _STEPS for amount in nanoseconds]
+    counts = [amount and (amount + _HALF_STEP_NS) // _STEP_NS / _STEPS for amount in nanoseconds]
+    if max(nanoseconds, default=0) > most * TICK_NS:
+        return [min(count, most) for count in counts]
+    return counts
 
 
 def shares(nanoseconds: list[int]) -> list[float]:
-    counts = mean_counts(nanoseconds)
-    return (
-        [min(count, 1.0) for count in counts] if max(nanoseconds, default=0) > TICK_NS else counts
-    )
+    return mean_counts(nanoseconds, 1)

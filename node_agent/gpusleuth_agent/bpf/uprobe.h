@@ -35,6 +35,7 @@ struct gate {
     u64 generation; // 0 while probes come and go, then a new number for each unbroken stretch.
     u64 alarm;      // The count at which the budget is spent, so that a burst wakes the agent.
     u64 called;     // A bit for each of the group's functions that has ever been hit.
+    u64 stepped;    // The hits on instructions that the kernel must single-step.
 };
 MAP(gates, HASH, struct gate_key, struct gate, 16384);
 RING(alarms, 1 << 16);
@@ -56,6 +57,8 @@ INLINE bool take_hit(void *ctx, struct hit *hit)
     if (!gate)
         return false;
     ADD(gate->hits, 1);
+    if (cookie >> 30 & 1)
+        ADD(gate->stepped, 1);
     // Functions that were never called keep their probes while the gate is shut, until they are.
     u64 function = 1ULL << (cookie >> 24 & 63);
     bool is_new = !(gate->called & function);

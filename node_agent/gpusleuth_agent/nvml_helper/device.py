@@ -10,11 +10,11 @@ from gpusleuth_agent.nvml_helper.calls import Calls, GpuLost
 from gpusleuth_agent.nvml_helper.contexts import Contexts, Instance, mig_instances
 from gpusleuth_agent.nvml_helper.gpm import Gpm
 from gpusleuth_agent.nvml_helper.pcie import PcieCounters
-from gpusleuth_agent.nvml_helper.protocol import Address, Identity, Sample, Trouble, Value, Xid
+from gpusleuth_agent.nvml_helper.protocol import Address, Identity, Sample, Trouble, Xid
 from gpusleuth_agent.nvml_helper.readings import DeviceReadings, Readings, memory
 from gpusleuth_core.signals import gpu as signals
 
-_ROUNDS_PER_MODERATE, _ROUNDS_PER_SLOW = 2, 10  # A round is half a second.
+_ROUNDS_PER_MODERATE, _ROUNDS_PER_GRADUAL, _ROUNDS_PER_SLOW = 2, 5, 10  # A round is half a second.
 _XIDS_PER_ROUND = 256
 _TROUBLES = {
     pynvml.NVML_ERROR_GPU_IS_LOST: Trouble.LOST,
@@ -23,8 +23,13 @@ _TROUBLES = {
 }
 
 
-def _values(readings: Readings, instance: str | None = None) -> list[Value]:
-    return [Value(s.name, float(value), instance) for s, value in readings if value is not None]
+def _add(sample: Sample, readings: Readings, instance: str | None = None) -> dict[str, float]:
+    """Returns all that the sample has for that place."""
+    values = sample.values.setdefault(instance or "", {})
+    for signal, value in readings:
+        if value is not None:
+            values[signal.name] = float(value)
+    return values
 
 
 class _Meters:
@@ -42,9 +47,8 @@ class _Meters:
         while self._gpm:
             self._gpm.popitem()[1].close()
 
-    def activity(self, instances: list[Instance]) -> list[Value]:
+    def activity(self, sample: Sample, instances: list[Instance]) -> None:
         """In every round: it is what tells a slow GPU from those that wait for it."""
-        values = []
         places: dict[str | None, int | None] = {i.uuid: i.gpu_instance for i in instances}
         places[None] = None  # The whole GPU.
         for gone in self._gpm.keys() - places.keys():
@@ -52,19 +56,20 @@ class _Meters:
         for uuid, gpu_instance in places.items():
             if uuid not in self._gpm:
                 self._gpm[uuid] = Gpm(self._calls, self._handle, gpu_instance)
-            values += _values(self._gpm[uuid].read(), uuid)
-        self._has_traffic = any(value.signal == signals.PCIE_SENT.name for value in values)
-        return values
+            _add(sample, self._gpm[uuid].read(), uuid)
+        self._has_traffic = signals.PCIE_SENT.name in sample.values[""]
 
-    def moderate(self, instances: list[Instance]) -> list[Value]:
-        values = _values(self.readings.moderate())
-        for instance in instances:
-            values += _values(memory(self._calls, instance.handle), instance.uuid)
+    def traffic(self, sample: Sample) -> None:
         if self._has_traffic:
             self.pcie = None
-            return values
-        self.pcie = self.pcie or PcieCounters(self._calls, self._handle)
-        return values + _values(self.pcie.rates())
+        else:
+            self.pcie = self.pcie or PcieCounters(self._calls, self._handle)
+            _add(sample, self.pcie.rates())
+
+    def gradual(self, sample: Sample, instances: list[Instance]) -> None:
+        _add(sample, self.readings.gradual())
+        for instance in instances:
+            _add(sample, memory(self._calls, instance.handle), instance.uuid)
 
 
 class Device:
@@ -120,15 +125,16 @@ class Device:
             sample.contexts = contexts.current(self._instances, thorough=slow)
         if not (meters := self._meters):
             return
-        sample.values += _values(meters.readings.fast())
-        if not sample.values:  # Every GPU has a clock, so find out what is wrong.
+        if not _add(sample, meters.readings.fast()):  # Every GPU has a clock: find what is wrong.
             self.calls.require("nvmlDeviceGetMemoryInfo", self._handle, pynvml.nvmlMemory_v2)
-        sample.values += meters.activity(self._instances or [])
+        meters.activity(sample, self._instances or [])
         if moderate:
             contexts.add_utilization(sample.contexts or [], meters.readings.utilization)
-            sample.values += meters.moderate(self._instances or [])
+            meters.traffic(sample)
+        if round % _ROUNDS_PER_GRADUAL == 0:
+            meters.gradual(sample, self._instances or [])
         if slow:
-            sample.values += _values(meters.readings.slow())
+            _add(sample, meters.readings.slow())
 
     def _close_meters(self) -> None:
         meters, self._meters = self._meters, None

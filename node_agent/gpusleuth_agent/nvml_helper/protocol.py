@@ -32,12 +32,6 @@ class Context(Struct):
     utilization: float | None = None
 
 
-class Value(Struct, array_like=True):
-    signal: str
-    value: float
-    instance: str | None = None
-
-
 class Xid(Struct):
     xid: int
     at_ns: int
@@ -54,7 +48,7 @@ class Sample(Struct, tag=True, omit_defaults=True):
     address: Address
     identity: Identity | None = None
     mig: bool = False
-    values: list[Value] = []
+    values: dict[str, dict[str, float]] = {}  # By MIG instance, or "" for the GPU, and by signal.
     contexts: list[Context] | None = None  # None where they were not listed this time.
     xids: list[Xid] = []
     trouble: Trouble | None = None

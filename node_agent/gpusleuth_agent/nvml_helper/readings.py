@@ -83,7 +83,7 @@ class DeviceReadings:
             for signal, bits in _THROTTLES.items():
                 yield signal, bool(int(reasons) & bits)
 
-    def moderate(self) -> Readings:
+    def gradual(self) -> Readings:
         yield signals.MEMORY_UTILIZATION, self._memory_utilization
         sensor = pynvml.NVML_TEMPERATURE_GPU
         yield signals.TEMPERATURE, self._get("nvmlDeviceGetTemperature", sensor)

@@ -116,6 +116,7 @@ class Agent:
         # Before collecting, so that whatever is found gone has left its last events to collect.
         self._find_processes()
         self._tell_collectors("collect", window)
+        self.node.sampler.supervise()
         self._disown_reused_pids(window)
         self._schedule_probes(window)
         if jobs:

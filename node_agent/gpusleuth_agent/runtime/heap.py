@@ -5,7 +5,7 @@ Only glibc has these calls, and with another C library they do nothing.
 
 import ctypes
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _LARGE = 1 << 20
 
 
@@ -14,3 +14,4 @@ def limit_slack() -> None:
     if option := getattr(ctypes.CDLL(None), "mallopt", None):
         option(_TRIM_THRESHOLD, _LARGE)
         option(_MMAP_THRESHOLD, _LARGE)
+        option(_ARENA_MAX, 1)  # Under the GIL, threads hardly ever allocate at once.

@@ -9,6 +9,7 @@ from gpusleuth_agent.bpf.threads import ThreadHooks
 from gpusleuth_agent.discovery.processes import ProcessTable
 from gpusleuth_agent.discovery.targets import Targets
 from gpusleuth_agent.runtime.health import Unavailable
+from gpusleuth_agent.runtime.sampler import Sampler
 from gpusleuth_agent.runtime.switches import Switches
 from gpusleuth_agent.uprobes.service import Uprobes
 from gpusleuth_core.batches import JobId
@@ -35,6 +36,8 @@ class Node:
         self.switches = Switches(settings.disabled)
         self.targets = targets
         self.processes = ProcessTable()
+        self.sampler = Sampler()
+        resources.callback(self.sampler.stop)
         self.stack_requests: dict[JobId, int] = {}  # Those of the last window's acknowledgements.
         self.gpus_in_use: set[str] | None = None  # The jobs', by PCI address, if NVML works.
         self._kernel: Kernel | Unavailable

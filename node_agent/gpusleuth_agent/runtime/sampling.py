@@ -1,43 +1,37 @@
 """For collectors whose reads can block: sysfs, cgroup files and netlink all wait for locks."""
 
-import itertools
 import queue
 import threading
 import time
 from collections.abc import Hashable
 from contextlib import ExitStack
+from functools import partial
 
 from gpusleuth_agent.discovery.processes import Process
 from gpusleuth_agent.runtime.agent import WINDOW_NS
 from gpusleuth_agent.runtime.collector import Collector
 from gpusleuth_agent.runtime.health import Health, State
+from gpusleuth_agent.runtime.node import Node
+from gpusleuth_agent.runtime.sampler import SLOW_SECONDS, Read
 from gpusleuth_agent.runtime.window import Window
-from gpusleuth_core.batches import SECOND_NS
 
-# How long before a window's end each thread samples. Together, they would fight for the GIL.
-_LEADS_NS = itertools.cycle(range(40_000_000, 80_000_000, 10_000_000))
 _STUCK_SECONDS = 5
 
 
 class SamplingCollector(Collector):
-    """Takes a sample on a thread of its own, shortly before each window ends.
+    """Takes a sample on the sampler's thread, shortly before each window ends.
 
-    A sample that is late goes into the next window. With no rank to watch, the thread sleeps.
+    A sample that is late goes into the next window. With no rank to watch, none is taken.
     """
 
-    def __init__(self, resources: ExitStack) -> None:
-        self._orders: queue.SimpleQueue[Window | None] = queue.SimpleQueue()
+    def __init__(self, node: Node, resources: ExitStack) -> None:
+        self._sampler = node.sampler
         self._results: queue.SimpleQueue[Window | Exception] = queue.SimpleQueue()
-        self._stopping = threading.Event()
+        self._sampling = threading.Lock()
         self._ordered_at: float | None = None
-        self._is_resting = True
-        self._lead_ns = next(_LEADS_NS)
+        self._is_resting, self._is_slow = True, False
         self._cpu_seconds = 0.0
-        thread = threading.Thread(target=self._run, name=type(self).__name__, daemon=True)
-        thread.start()
-        resources.callback(thread.join, 1)  # A read that hangs must not keep the agent alive.
-        resources.callback(self._orders.put, None)
-        resources.callback(self._stopping.set)
+        resources.callback(self._close)
 
     def sample(self, window: Window) -> None:
         """On the thread. The window's processes are all ranks, and there is at least one."""
@@ -54,35 +48,36 @@ class SamplingCollector(Collector):
             result, self._ordered_at = self._results.get(), None
             if isinstance(result, Exception):
                 raise result
-            window.node.measurements.MergeFrom(result.node.measurements)
-            for job in {process.job for process in result.processes.values()}:
-                window.job(job).measurements.MergeFrom(result.job(job).measurements)
-            for process in result.processes.values():
-                window.rank(process).measurements.MergeFrom(result.rank(process).measurements)
+            window.extend(result)
         self._order(window.end_ns, window.ranks)
 
     def _order(self, start_ns: int, ranks: list[Process]) -> None:
         if ranks or not self._is_resting:
             self._is_resting, self._ordered_at = not ranks, time.monotonic()
-            self._orders.put(Window(start_ns, start_ns + WINDOW_NS, ranks))
+            window = Window(start_ns, start_ns + WINDOW_NS, ranks)
+            read = partial(self._read, window)
+            self._sampler.order(Read(window.end_ns, window.end_ns + WINDOW_NS, read, self._is_slow))
 
-    def _run(self) -> None:
-        while (window := self._orders.get()) and self._sleep_until(window.end_ns):
-            try:
-                if window.processes:
-                    self.sample(window)
-                else:
-                    self.rest()
-                self._results.put(window)
-            except Exception as error:
-                self._results.put(error)
-            self._cpu_seconds = time.thread_time()
-            self._sleep_until(window.end_ns + WINDOW_NS)  # Not woken by the next order as well.
-        self.rest()
+    def _read(self, window: Window) -> None:
+        if not self._sampling.acquire(blocking=False):  # It has been closed.
+            return
+        began, spent = time.monotonic(), time.thread_time()
+        result: Window | Exception = window
+        try:
+            if window.processes:
+                self.sample(window)
+            else:
+                self.rest()
+        except Exception as error:
+            result = error
+        self._is_slow = time.monotonic() - began > SLOW_SECONDS
+        self._cpu_seconds += time.thread_time() - spent
+        self._sampling.release()
+        self._results.put(result)
 
-    def _sleep_until(self, end_ns: int) -> bool:
-        """False if the agent is stopping."""
-        return not self._stopping.wait((end_ns - self._lead_ns - time.monotonic_ns()) / SECOND_NS)
+    def _close(self) -> None:
+        if self._sampling.acquire(timeout=1):  # A read that hangs must not keep the agent alive.
+            self.rest()
 
     def is_blind(self) -> bool:
         is_late = self._ordered_at and time.monotonic() - self._ordered_at > _STUCK_SECONDS

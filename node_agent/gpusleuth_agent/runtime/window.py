@@ -1,5 +1,6 @@
 """Where collectors put what they measured in one window, and how that becomes batches."""
 
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -10,55 +11,87 @@ from gpusleuth_core.batches import (
     BATCH_VERSION,
     SECOND_NS,
     Collective,
+    Event,
     FeatureBatch,
     JobId,
     KernelWindow,
     Measurements,
     ProcessGroup,
+    Reading,
     Series,
     StackAnswer,
     Step,
 )
 from gpusleuth_core.signals import Signal
 
+_DOUBLE = struct.Struct("<d")
+_PLACEHOLDER = b"\xff" * 7 + b"\x3f"  # A number whose bytes no UTF-8 name can hold.
 
-@lru_cache(maxsize=32)
-def _calm(signal: str, subject: str, start_ns: int, ticks: int) -> bytes:
-    """Most series are all zeros. Copying one that is encoded is far cheaper than building it."""
+
+@lru_cache(maxsize=4096)
+def _reading_around(signal: str, subject: str, estimated: bool) -> list[bytes]:
+    """What comes before and after the value."""
+    [value] = _DOUBLE.unpack(_PLACEHOLDER)
+    reading = Reading(signal=signal, subject=subject, value=value, estimated=estimated)
+    return Measurements(readings=[reading]).SerializeToString().split(_PLACEHOLDER)
+
+
+@lru_cache(maxsize=64)
+def _zeros(signal: str, subject: str, start_ns: int, ticks: int) -> bytes:
+    """The values come last."""
     series = Series(signal=signal, subject=subject, start_ns=start_ns, values=[0] * ticks)
     return Measurements(series=[series]).SerializeToString()
 
 
 class Sink:
-    """Takes measurements. For something that could not be measured, call nothing."""
+    """Takes measurements. For something that could not be measured, call nothing.
+
+    Encoded messages that are joined read as one. So it keeps bytes, which are far cheaper to fill
+    in and to pass on than messages are.
+    """
 
     def __init__(self) -> None:
-        self.measurements = Measurements()
+        self.encoded: list[bytes] = []  # Readings and series.
+        self.events: list[Event] = []
 
     def reading(
         self, signal: Signal, value: float, subject: str = "", *, estimated: bool = False
     ) -> None:
         if estimated or signal.unit == "s":
             value = significant(value)
-        self.measurements.readings.add(
-            signal=signal.name, subject=subject, value=value, estimated=estimated
-        )
+        around = _reading_around(signal.name, subject, estimated)
+        self.encoded.append(_DOUBLE.pack(value).join(around))
 
     def series(
         self, signal: Signal, start_ns: int, values: Sequence[float], subject: str = ""
     ) -> None:
-        if any(values):
-            self.measurements.series.add(
-                signal=signal.name, subject=subject, start_ns=start_ns, values=values
-            )
-        elif values:
-            self.measurements.MergeFromString(_calm(signal.name, subject, start_ns, len(values)))
+        if ticks := len(values):
+            head = _zeros(signal.name, subject, start_ns, ticks)[: -4 * ticks]
+            self.encoded.append(head + struct.pack(f"<{ticks}f", *values))
+
+    def zeros(self, signal: Signal, start_ns: int, ticks: int, subject: str = "") -> None:
+        """A series in which nothing happened, as in most."""
+        if ticks:
+            self.encoded.append(_zeros(signal.name, subject, start_ns, ticks))
 
     def event(self, signal: Signal, at_ns: int, subject: str = "", /, **details: object) -> None:
         texts = {name: str(value) for name, value in details.items() if value is not None}
-        self.measurements.events.add(
-            signal=signal.name, subject=subject, at_ns=at_ns, details=texts
-        )
+        self.events.append(Event(signal=signal.name, subject=subject, at_ns=at_ns, details=texts))
+
+    def extend(self, other: "Sink") -> None:
+        self.encoded += other.encoded
+        self.events += other.events
+
+    def write_to(self, measurements: Measurements) -> None:
+        measurements.MergeFromString(b"".join(self.encoded))
+        if self.events:
+            measurements.events.extend(self.events)
+
+    @property
+    def measurements(self) -> Measurements:
+        """A copy."""
+        self.write_to(measurements := Measurements())
+        return measurements
 
 
 class RankSink(Sink):
@@ -103,8 +136,15 @@ class Window:
 
     def disown(self, process: Process) -> None:
         """Drops what was measured by its pid alone, for a process whose pid has been reused."""
-        measurements = self.rank(process).measurements
-        del measurements.readings[:], measurements.series[:]
+        self.rank(process).encoded.clear()
+
+    def extend(self, other: "Window") -> None:
+        """Takes its readings, series and events."""
+        self.node.extend(other.node)
+        for job, sink in other._jobs.items():
+            self._jobs[job].extend(sink)
+        for process, sink in other._ranks.items():
+            self._ranks[process].extend(sink)
 
     def batch(self, job: JobId) -> FeatureBatch:
         batch = FeatureBatch(
@@ -114,8 +154,8 @@ class Window:
             end_ns=self.end_ns,
             stacks=self.stacks.get(job),
         )
-        batch.shared.MergeFrom(self.node.measurements)
-        batch.shared.MergeFrom(self.job(job).measurements)
+        self.node.write_to(batch.shared)
+        self.job(job).write_to(batch.shared)
         for process in self.processes.values():
             if process.job != job:
                 continue
@@ -123,15 +163,15 @@ class Window:
                 batch.idle_pids.extend([] if process.helper_of else [process.pid])
             else:
                 sink = self.rank(process)
-                batch.ranks.add(
+                rank = batch.ranks.add(
                     pid=process.pid,
                     rank=process.rank,
                     world_size=process.world_size,
                     pod=process.pod,
                     steps=sink.steps,
                     collectives=sink.collectives,
-                    measurements=sink.measurements,
                     kernels=sink.kernels,
                     groups=sink.groups,
                 )
+                sink.write_to(rank.measurements)
         return batch

@@ -14,7 +14,7 @@ from gpusleuth_agent.discovery.processes import Process
 from gpusleuth_agent.uprobes import links
 from gpusleuth_agent.uprobes.budget import Budget
 from gpusleuth_agent.uprobes.elf import ElfFile
-from gpusleuth_agent.uprobes.gates import Gate
+from gpusleuth_agent.uprobes.gates import Counts, Gate
 from gpusleuth_agent.uprobes.groups import Probe, ProbeGroup
 from gpusleuth_agent.uprobes.sites import Site
 
@@ -48,7 +48,7 @@ class Attachment:
         self._process, self._group, self.number = process, group, number
         self._generations, self._release = generations, release
         self._gate = Gate(kernel, process.pid, number)
-        self._hits = 0
+        self.counts = Counts()  # As of the last `take_cost`.
         self.generation = 0
         self._called = 0
         self._links: list[links.Detach] = []  # Of the functions in `_called`.
@@ -74,13 +74,13 @@ class Attachment:
             self._attach(file, sites, self._links, called=True)
 
     def take_cost(self, hit_seconds: float) -> float:
-        """Of the hits since the last call."""
-        earlier, self._hits = self._hits, self._gate.hits()
-        return max(self._hits - earlier, 0) * hit_seconds
+        """Of the hits since the last call, as if all were of the dearest kind."""
+        earlier, self.counts = self.counts, self._gate.counts()
+        return max(int(self.counts.hits - earlier.hits), 0) * hit_seconds
 
     def govern(self, hit_seconds: float) -> float:
         """Attaches or detaches as the budget says. Returns what hits cost since the last call."""
-        cost, hits = self.take_cost(hit_seconds), self._hits
+        cost, hits = self.take_cost(hit_seconds), self.counts.hits
         self.budget.settle(cost, time.monotonic(), may_rest=self.may_rest)
         if self.budget.attached and not self._measuring:
             self._attach_all()
@@ -91,7 +91,7 @@ class Attachment:
                 self.generation = 0
                 self._gate.shut()
                 self._mark(measuring=False)
-            called = self._called | self._gate.called()
+            called = self._called | self._gate.counts().called
             self._detach(idle_too=called != self._called)
             self._called = called
         if self._measuring:

@@ -1,6 +1,6 @@
-"""Decodes machine code. disassembly.py runs this as a child, with a task and a machine's name.
+"""Decodes machine code. disassembly.py runs this as a child, with a machine's name.
 
-Each line in is a function in hexadecimal, and each line out the task's answer for it, as JSON.
+Each line in is a task and a function in hexadecimal, and each line out the answer as JSON.
 """
 
 import json
@@ -49,6 +49,20 @@ def _is_inside(target: str, size: int) -> bool:
         return False
 
 
+def start_offsets(code: bytes, machine: str) -> list[int]:
+    """The first push or jump, which are cheap to probe, if each call passes it exactly once."""
+    if machine != "EM_X86_64":
+        return [0]
+    instructions = list(capstone.Cs(*_MACHINES[machine]).disasm_lite(code, 0))
+    for at, _, mnemonic, operands in instructions:
+        if mnemonic in ("push", "call", *_RETURNS, *_JUMPS) or mnemonic[0] == "j":
+            is_cheap = mnemonic == "push" or (mnemonic[0] == "j" and operands.startswith("0x"))
+            loops = any(m[0] == "j" and _is_inside(to, at + 1) for _, _, m, to in instructions)
+            is_whole = sum(size for _, size, _, _ in instructions) == len(code)
+            return [at if is_cheap and is_whole and not loops else 0]
+    return [0]
+
+
 def listing(code: bytes, machine: str) -> str:
     if machine not in _MACHINES:
         return ""
@@ -57,6 +71,6 @@ def listing(code: bytes, machine: str) -> str:
 
 
 if __name__ == "__main__":
-    task = {"exits": exit_offsets, "listing": listing}[sys.argv[1]]
-    for line in sys.stdin:
-        print(json.dumps(task(bytes.fromhex(line), sys.argv[2])))
+    tasks = {"EXITS": exit_offsets, "START": start_offsets, "listing": listing}
+    for task, code in map(str.split, sys.stdin):
+        print(json.dumps(tasks[task](bytes.fromhex(code[2:]), sys.argv[1])))

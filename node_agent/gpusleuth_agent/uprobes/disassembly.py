@@ -12,17 +12,19 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from gpusleuth_agent.uprobes.groups import At
+
 _PROGRAM = Path(__file__).with_name("disassembler.py")
 _DEADLINE_SECONDS = 60
 
 
-def _run(task: str, functions: Sequence[bytes], machine: str) -> list[Any]:
+def _run(functions: Sequence[tuple[str, bytes]], machine: str) -> list[Any]:
     if not functions:
         return []
     try:
         answers = subprocess.run(
-            [sys.executable, "-P", _PROGRAM, task, machine],
-            input="".join(f"{code.hex()}\n" for code in functions).encode(),
+            [sys.executable, "-P", _PROGRAM, machine],
+            input="".join(f"{task} 0x{code.hex()}\n" for task, code in functions).encode(),
             capture_output=True,
             check=True,
             timeout=_DEADLINE_SECONDS,
@@ -33,11 +35,11 @@ def _run(task: str, functions: Sequence[bytes], machine: str) -> list[Any]:
     return [json.loads(line) for line in answers.stdout.splitlines()]
 
 
-def exits_of(functions: Sequence[bytes], machine: str) -> list[list[int]]:
-    """Where in each function it returns or makes a tail call."""
-    return _run("exits", functions, machine)
+def places_in(functions: Sequence[tuple[At, bytes]], machine: str) -> list[list[int]]:
+    """The offsets of each function's EXITS or START."""
+    return _run([(at.name, code) for at, code in functions], machine)
 
 
 @lru_cache(maxsize=4)  # Each rank asks about the same library.
 def listings_of(functions: tuple[bytes, ...], machine: str) -> list[str]:
-    return _run("listing", functions, machine)
+    return _run([("listing", code) for code in functions], machine)

@@ -12,6 +12,8 @@ from gpusleuth_agent.uprobes.schedule import Purpose
 
 class At(Enum):
     ENTRY = auto()
+    # Near the entry, on an instruction that is cheap to probe. The arguments may be gone by then.
+    START = auto()
     # On each of the function's `ret` instructions and tail calls. The stack is left alone, so this
     # is safe where exceptions or coroutines may pass. A call that throws is not seen to end.
     EXITS = auto()

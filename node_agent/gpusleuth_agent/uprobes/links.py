@@ -52,6 +52,12 @@ def descriptors_for(sites: Sequence[Site], *, multi: bool) -> int:
     return 2 * len({(s.probe.program, s.probe.at) for s in sites} if multi else sites)
 
 
+def _cookie(group: int, site: Site) -> int:
+    """As take_hit reads it. A return is never stepped, whatever its function starts with."""
+    is_stepped = site.is_stepped and site.probe.at is not At.RETURN
+    return group << 32 | is_stepped << 30 | site.function << 24 | site.probe.tag
+
+
 def attach(
     bpf: BpfObject, sites: Sequence[Site], *, path: str, pid: int, group: int, multi: bool
 ) -> Iterator[Detach]:
@@ -60,7 +66,7 @@ def attach(
     for site in sites:
         by_program[bpf.programs[site.probe.program], site.probe.at is At.RETURN].append(site)
     for (program, on_return), own in by_program.items():
-        cookies = [group << 32 | site.function << 24 | site.probe.tag for site in own]
+        cookies = [_cookie(group, site) for site in own]
         if multi:
             yield _attach_together(program, own, cookies, on_return, path.encode(), pid)
             continue

@@ -9,9 +9,8 @@ delay is every rank's, so looks in turn would cost it their sum.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Flag, auto
-from statistics import median
 
 from gpusleuth_agent.discovery.processes import Process
 from gpusleuth_core.batches import SECOND_NS, JobId, Step
@@ -34,9 +33,13 @@ _LEARNED_WINDOWS, _REMEMBERED_WINDOWS, _RECENT_WINDOWS = 16, 48, 4
 _JUMP, _JUMP_DEVIATIONS = 0.1, 6
 _SHIFT, _SHIFT_DEVIATIONS = 0.06, 3
 _STOPPED_STEPS, _STOPPED_SECONDS = 1.5, 0.9
-_HOLD_SECONDS = 3.0
+_HOLD_SECONDS = 2.0
 _NEW_PACE_SECONDS = 60.0
 _SAME_WORK, _VARIED_WORK_SECONDS = 0.01, 60.0
+
+
+def _median(values: Collection[float]) -> float:
+    return sorted(values)[len(values) // 2]
 
 
 class _Pace:
@@ -50,7 +53,7 @@ class _Pace:
         self._unlearned = 0
 
     def is_kept(self, seconds: float, now: float) -> bool:
-        self._recent.append(seconds)
+        self._recent.append(min(seconds, self._jump or seconds))  # One spike is no shift.
         if self.usual and (seconds > self._jump or sum(self._recent) > self._shift):
             if now - self._normal_at > _NEW_PACE_SECONDS:
                 self.usual, self._unlearned = 0.0, 0
@@ -64,8 +67,8 @@ class _Pace:
         return bool(self.usual)
 
     def _learn(self) -> None:
-        usual = self.usual = median(self._history)
-        deviation = median([abs(seconds - usual) for seconds in self._history])
+        usual = self.usual = _median(self._history)
+        deviation = _median([abs(seconds - usual) for seconds in self._history])
         self._jump = usual + max(_JUMP * usual, _JUMP_DEVIATIONS * deviation)
         self._shift = _RECENT_WINDOWS * (usual + max(_SHIFT * usual, _SHIFT_DEVIATIONS * deviation))
         self._unlearned = 0
@@ -116,7 +119,8 @@ class Schedule:
         looks: dict[JobId, float] = {}
         for process, rank in self._ranks.items():
             jobs[process.job].add(rank.needs(steps[process], now))
-            looks[process.job] = max(_SHORTEST_LOOK_SECONDS, _STEPS_PER_LOOK * rank.step_seconds)
+            look = looks.get(process.job, _SHORTEST_LOOK_SECONDS)
+            looks[process.job] = max(look, _STEPS_PER_LOOK * rank.step_seconds)
         resting = {}
         for job, needs in jobs.items():
             needed = Purpose.NONE

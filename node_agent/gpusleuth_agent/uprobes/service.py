@@ -63,7 +63,7 @@ class Uprobes:
         resources.callback(os.close, self._changed)
         self._alarms = kernel.shared.ring("alarms", ctypes.c_uint32)
         self._finder = Finder(self.trial.return_probes_safe, self._wake)
-        self._stopping = False
+        self._stopping = self._has_news = False
         self._tallies: deque[threading.Event] = deque()  # Those who wait for the costs.
         # Each detach sleeps for an RCU grace period, and the next link would stay hot meanwhile.
         self._releaser = ThreadPoolExecutor(16, "detach")
@@ -90,7 +90,7 @@ class Uprobes:
         """Hot groups with these purposes stay detached until the next call says otherwise."""
         if resting != self._resting:
             self._resting = resting
-            self._wake()
+            os.eventfd_write(self._changed, 1)
 
     def take_exposure(self, group: ProbeGroup, process: Process) -> Exposure | None:
         """How much of the time since the last call the group measured. None means missing."""
@@ -115,6 +115,13 @@ class Uprobes:
         """The group's probes that have a place in this process."""
         attachment = self._attachments.get((process, group))
         return attachment.probes if attachment else frozenset()
+
+    def hits(self, process: Process) -> dict[str, tuple[int, int]]:
+        """By group, as of `count_costs`: all of them, and those that were single-stepped."""
+        attachments = self._attachments.copy().items()
+        return {
+            g.name: (a.counts.hits, a.counts.stepped) for (p, g), a in attachments if p is process
+        }
 
     def count_costs(self) -> None:
         """Brings `probe_seconds` up to now. A quiet group's is otherwise seconds behind."""
@@ -145,6 +152,7 @@ class Uprobes:
         self._closer.shutdown()
 
     def _wake(self) -> None:
+        self._has_news = True
         os.eventfd_write(self._changed, 1)
 
     def _run(self) -> None:
@@ -164,7 +172,9 @@ class Uprobes:
                 milliseconds = max(self._checks[0][0] - time.monotonic(), 0) * 1000
             if self._changed in dict(poller.poll(milliseconds)):
                 os.eventfd_read(self._changed)
-                self._follow_processes()
+                if self._has_news:
+                    self._has_news = False
+                    self._follow_processes()
                 self._follow_schedule()
             self._govern()
             while self._tallies:

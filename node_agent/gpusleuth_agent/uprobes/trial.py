@@ -52,7 +52,7 @@ def _time_with_probe(kernel: Kernel, child: "subprocess.Popen[bytes]", at: At) -
         undo.callback(gate.remove)
         gate.open(1)
         seconds = _time_a_call(child)
-        return seconds if gate.hits() else None
+        return seconds if gate.counts().hits else None
 
 
 def run_trial(kernel: Kernel) -> Trial:

@@ -40,10 +40,10 @@ _TRAFFIC = (
     _Counter(signals.SENT, "counters/port_xmit_data", 32, scale=4),
     _Counter(signals.RECEIVED, "counters/port_rcv_data", 32, scale=4),
     _Counter(signals.SEND_WAIT, "counters/port_xmit_wait", 32),
-    _Counter(signals.CNP_SENT, "hw_counters/np_cnp_sent"),
     _Counter(signals.CNP_HANDLED, "hw_counters/rp_cnp_handled"),
 )
 _FAULTS = (
+    _Counter(signals.CNP_SENT, "hw_counters/np_cnp_sent"),  # No fault, but nothing needs it soon.
     _Counter(signals.LINK_DOWNED, "counters/link_downed", 8),
     _Counter(signals.LINK_RECOVERIES, "counters/link_error_recovery", 8),
     _Counter(signals.SYMBOL_ERRORS, "counters/symbol_error", 16),
@@ -174,7 +174,7 @@ class RdmaCollector(SamplingCollector):
         self._namespaces = RankNamespaces()
         self._pods: dict[int, _Pod] = {}
         self.rest()
-        super().__init__(resources)
+        super().__init__(node, resources)
 
     def rest(self) -> None:
         self._samples = itertools.count()

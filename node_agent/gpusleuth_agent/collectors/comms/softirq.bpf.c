@@ -51,7 +51,9 @@ int on_exit(u64 *args)
 
     u32 pid = pid_of(bpf_get_current_task_btf());
     struct receiving_kinds *rank = bpf_map_lookup_elem(&receiving_stalls, &pid);
-    if (rank)
+    if (rank) {
         timeline_add_span(&rank->kinds[0], start, now, LONGEST_RUN_TICKS);
+        count_change(&receiving_changes);
+    }
     return 0;
 }

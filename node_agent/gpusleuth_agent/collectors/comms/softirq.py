@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from ctypes import c_uint32
 
 from gpusleuth_agent.bpf.stalls import StallCollector
-from gpusleuth_agent.bpf.timeline import Timeline, TimelineReader, mean_counts
+from gpusleuth_agent.bpf.timeline import Timeline, TimelineReader
 from gpusleuth_agent.runtime.node import Node
 from gpusleuth_agent.runtime.window import Window
 from gpusleuth_core.signals.network import NET_RX, NET_RX_ON_RANK
@@ -26,8 +26,7 @@ class SoftirqCollector(StallCollector):
     def collect(self, window: Window) -> None:
         super().collect(window)
         if window.processes and (timeline := self._node.get(0)):
-            start_ns, amounts = self._reader.read(timeline, window.end_ns)
-            window.node.series(NET_RX, start_ns, mean_counts(amounts))
+            self._reader.report(timeline, window.end_ns, window.node, NET_RX)
 
 
 COLLECTOR = SoftirqCollector

@@ -17,7 +17,7 @@ INLINE void io_wait_leave(struct thread *thread, u32 state)
     if (!READ_BITS((struct task_struct___sleep *)thread->task, in_iowait))
         kind = OTHER_SLEEP;
     struct stall stall = {thread->now, thread->owner, kind};
-    thread->waiting->is_blocked = begin_stall(&sleep_ongoing, thread->task, stall);
+    thread->waiting->is_blocked = begin_stall(&sleep_ongoing, &sleep_changes, thread->task, stall);
 }
 
 INLINE void io_wait_end(struct thread *thread)
@@ -27,5 +27,5 @@ INLINE void io_wait_end(struct thread *thread)
         return;
     thread->waiting->is_blocked = false;
     if (take_stall(&sleep_ongoing, thread->task, &stall))
-        add_stall(&sleep_stalls, SLEEP_KINDS, &stall, thread->now);
+        add_stall(&sleep_stalls, &sleep_changes, SLEEP_KINDS, &stall, thread->now);
 }

@@ -45,7 +45,7 @@ class _Output(ctypes.Structure):
 
 
 def _bad_exit(process: Process, window: Window) -> Event | None:
-    for event in window.rank(process).measurements.events:
+    for event in window.rank(process).events:
         if event.signal == PROCESS_EXIT.name and event.subject == str(process.pid):
             return None if event.details.get("code") == "0" else event
     return None

@@ -10,7 +10,8 @@ INLINE int begin(u32 kind)
     struct task_struct *task = bpf_get_current_task_btf();
     struct watch *watch = watch_of(task);
     if (watch)
-        begin_stall(&reclaim_ongoing, task, (struct stall){bpf_ktime_get_ns(), watch->owner, kind});
+        begin_stall(&reclaim_ongoing, &reclaim_changes, task,
+                    (struct stall){bpf_ktime_get_ns(), watch->owner, kind});
     return 0;
 }
 
@@ -19,7 +20,7 @@ INLINE int end(void)
     struct task_struct *task = bpf_get_current_task_btf();
     struct stall stall;
     if (take_stall(&reclaim_ongoing, task, &stall))
-        add_stall(&reclaim_stalls, KINDS, &stall, bpf_ktime_get_ns());
+        add_stall(&reclaim_stalls, &reclaim_changes, KINDS, &stall, bpf_ktime_get_ns());
     return 0;
 }
 

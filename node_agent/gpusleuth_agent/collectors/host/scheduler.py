@@ -106,8 +106,7 @@ class SchedulerCollector(Collector):
                 (signals.RUN_DELAY, readers.delay, rank.delay),
                 (signals.NEIGHBOUR_DELAY, readers.neighbour_delay, rank.neighbour_delay),
             ):
-                start_ns, amounts = reader.read(timeline, window.end_ns)
-                sink.series(signal, start_ns, shares(amounts))
+                reader.report(timeline, window.end_ns, sink, signal, most=1)
             sink.reading(signals.CPU_TIME, (rank.cpu_ns - readers.cpu_ns) / SECOND_NS)
             if rank.spin_ns or rank.device_wait_ns:
                 sink.reading(signals.SPIN_TIME, (rank.spin_ns - readers.spin_ns) / SECOND_NS)

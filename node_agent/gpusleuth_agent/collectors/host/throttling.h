@@ -31,7 +31,8 @@ INLINE bool is_throttled(struct task_struct *task)
 INLINE void hold(struct thread *thread, u32 owner)
 {
     struct waiting *waiting = thread->waiting;
-    waiting->is_held |= begin_stall(&limit_ongoing, thread->task, (struct stall){thread->now, owner});
+    struct stall stall = {thread->now, owner};
+    waiting->is_held |= begin_stall(&limit_ongoing, &limit_changes, thread->task, stall);
     waiting->refill_period = 0;
     struct task_group *group = ((struct task_struct___limit *)thread->task)->sched_task_group;
     for (int i = 0; i < DEEPEST_CGROUP && group; i++, group = group->parent) {
@@ -73,5 +74,5 @@ INLINE void throttling_end(struct thread *thread)
     u64 end = thread->now, period = waiting->refill_period;
     if (period && end >= waiting->refill_at)
         end = MAX(stall.since, end - (end - waiting->refill_at) % period);
-    add_stall(&limit_stalls, 1, &stall, end);
+    add_stall(&limit_stalls, &limit_changes, 1, &stall, end);
 }

@@ -17,7 +17,7 @@ from ctypes import c_uint32, c_uint64
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpusleuth_agent.bpf.timeline import Timeline, TimelineReader, shares
+from gpusleuth_agent.bpf.timeline import Timeline, TimelineReader
 from gpusleuth_agent.cpython.garbage import find_statistics
 from gpusleuth_agent.cpython.runtime import RuntimeSearch
 from gpusleuth_agent.discovery.processes import Process
@@ -48,8 +48,7 @@ class _Reader:
 
     def report(self, rank: _Rank, sink: Sink, end_ns: int) -> None:
         before, self.before = self.before, rank
-        start_ns, amounts = self.timeline.read(rank.paused, end_ns)
-        sink.series(signals.GC_PAUSED, start_ns, shares(amounts))
+        self.timeline.report(rank.paused, end_ns, sink, signals.GC_PAUSED, most=1)
         sink.reading(signals.GC_PAUSE_TIME, (rank.paused_ns - before.paused_ns) / SECOND_NS)
         if before.sampled_at:  # The first counts are those of the process's whole life.
             for generation, count in enumerate(rank.collections):

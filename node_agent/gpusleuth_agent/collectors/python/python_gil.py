@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from ctypes import c_uint32, c_uint64
 from dataclasses import dataclass
 
-from gpusleuth_agent.bpf.timeline import Timeline, TimelineReader, shares
+from gpusleuth_agent.bpf.timeline import Timeline, TimelineReader
 from gpusleuth_agent.cpython.runtime import Runtime, RuntimeSearch
 from gpusleuth_agent.discovery.processes import Process
 from gpusleuth_agent.runtime.collector import Collector
@@ -39,8 +39,7 @@ class _Reader:
 
     def report(self, rank: _Rank, sink: Sink, end_ns: int) -> None:
         before, self.before = self.before, rank
-        start_ns, amounts = self.timeline.read(rank.main_waits, end_ns)
-        sink.series(signals.GIL_WAIT, start_ns, shares(amounts))
+        self.timeline.report(rank.main_waits, end_ns, sink, signals.GIL_WAIT, most=1)
         for thread, waited_ns in (
             (signals.MAIN_THREAD, rank.main_ns - before.main_ns),
             (signals.OTHER_THREADS, rank.others_ns - before.others_ns),

@@ -27,6 +27,7 @@ from gpusleuth_core.signals import nccl as signals
 # A call that has not returned by now is stuck, and is sent without its wait.
 _PATIENCE_NS = SECOND_NS // 10
 _MOST_EVENTS = 8  # Of each kind, for one process in one window.
+_COLLECTIVE, _RETURNED = Kind.COLLECTIVE.value, Kind.RETURNED.value
 _UNPROBED = -1  # A generation that no probe has.
 
 
@@ -51,11 +52,51 @@ class Calls:
         self._spans: list[tuple[int, int]] = []
         self._errors: dict[tuple[Function, int], list[int]] = {}
         self._aborts: list[tuple[int, str]] = []
+        self._placed_by: Communicator | None = None
         self._begun = 0
         self._may_miss_a_wait = False
         self.last_event_ns = 0
 
-    def take(self, event: Event) -> None:
+    def take_all(self, events: list[Event]) -> None:
+        """Most come as a call and its return, with nothing between, which need no bookkeeping."""
+        call: Event | None = None
+        for event in events:
+            if call is not None:
+                is_pair = event.kind == _RETURNED and self._take_pair(call, event)
+                if not is_pair:
+                    self._take(call)
+                call = None
+                if is_pair:
+                    continue
+            if event.kind == _COLLECTIVE:
+                call = event
+            else:
+                self._take(event)
+        if call is not None:
+            self._take(call)
+
+    def _take_pair(self, call: Event, end: Event) -> bool:
+        """False where there is more to it: a group, an error, another thread or a gap."""
+        if (
+            end.number
+            or end.function != call.function
+            or end.thread != call.thread
+            or call.thread in self._threads
+            or not call.generation == end.generation == self._call_generation
+            or end.calls_lost > self._calls_lost
+            or end.lifetimes_lost > self._lifetimes_lost
+        ):
+            return False
+        began, ended = call.at, end.at
+        collective = self._collective(call, FUNCTIONS[call.function].operation, 0)
+        collective.waited_ns = ended - (began & -FINE_NS) & -FINE_NS
+        self._unsent.append(collective)
+        self._spans.append((began, ended))
+        self._begun += 1
+        self.last_event_ns = ended
+        return True
+
+    def _take(self, event: Event) -> None:
         function = FUNCTIONS[event.function]
         if event.kind in (Kind.ASYNC_ERROR, Kind.LOOKUP):
             self._errors.setdefault((function, event.number), []).append(event.at)
@@ -119,6 +160,7 @@ class Calls:
         self._process.saw_work()
         if member.places_process and member.rank is not None and member.size is not None:
             self._process.saw_communicator(member.rank, member.size)
+            self._placed_by = member
 
     def _begin_call(self, event: Event, function: Function) -> None:
         if (thread := self._threads.get(event.thread)) is None:
@@ -141,10 +183,11 @@ class Calls:
         member = self._communicators.at(event.communicator)
         if member.rank is None:
             member.place(event.rank, event.size)
-        self._place_process(member)
-        peer = event.number if event.number >= 0 else None
-        known_type = event.datatype < len(ELEMENT_BYTES)
-        size = event.value * ELEMENT_BYTES[event.datatype] if known_type else None
+        if member is not self._placed_by:
+            self._place_process(member)
+        number, datatype = event.number, event.datatype
+        peer = number if number >= 0 else None
+        size = event.value * ELEMENT_BYTES[datatype] if datatype < len(ELEMENT_BYTES) else None
         return Collective(
             backend="nccl",
             communicator=member.name,
@@ -207,17 +250,20 @@ class Calls:
             thread.unfinished = young
             if young and (hold_from is None or young[0].arrival_ns < hold_from):
                 hold_from = young[0].arrival_ns
-        ready = [c for c in self._unsent if hold_from is None or c.arrival_ns < hold_from]
-        self._unsent = [c for c in self._unsent if hold_from and c.arrival_ns >= hold_from]
-        return ready
+        ready, self._unsent = self._unsent, []
+        if hold_from is None:
+            return ready
+        self._unsent = [c for c in ready if c.arrival_ns >= hold_from]
+        return [c for c in ready if c.arrival_ns < hold_from]
 
     def _take_waited_seconds(self, window: Window) -> float:
         calling = (t.in_call_since for t in self._threads.values() if t.in_call_since is not None)
         open_spans = [(at, window.end_ns) for at in (*calling, *self._constructing.values())]
-        total, counted_until = 0, window.start_ns
+        total, counted_until, end_ns = 0, window.start_ns, window.end_ns
         for start, end in sorted(self._spans + open_spans):
-            start, end = max(start, counted_until), min(end, window.end_ns)
+            start = start if start > counted_until else counted_until
+            end = end if end < end_ns else end_ns
             if end > start:
                 total, counted_until = total + end - start, end
-        self._spans = [span for span in self._spans if span[1] > window.end_ns]
+        self._spans = [span for span in self._spans if span[1] > end_ns]
         return total / SECOND_NS

@@ -1,6 +1,7 @@
 """Attaches the probes of functions.py, and hands their events to each process's Calls."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from ctypes import c_uint32, c_uint64
@@ -120,12 +121,12 @@ class NcclCollector(Collector):
         self._resting_until.pop(process, None)
 
     def collect(self, window: Window) -> None:
-        by_pid = {process.pid: watched.calls for process, watched in self._watched.items()}
+        by_pid: defaultdict[int, list[Event]] = defaultdict(list)
         for event in self._events.drain():
-            if calls := by_pid.get(event.pid):
-                calls.take(event)
+            by_pid[event.pid].append(event)
         users: dict[Process, User] = {}
         for process, watched in self._watched.items():
+            watched.calls.take_all(by_pid[process.pid])
             self._follow_build(process, watched)
             exposure = self._uprobes.take_exposure(self._calls, process)
             generation = self._uprobes.generation(self._calls, process)

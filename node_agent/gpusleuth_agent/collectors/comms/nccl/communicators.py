@@ -50,10 +50,11 @@ class Communicator:
     def next_sequence(self, operation: str, peer: int | None) -> int:
         """Collectives share one count. The nth send to a peer meets that peer's nth receive."""
         key = None if peer is None else (operation, peer)
-        if key not in self._counts and len(self._counts) > 2 * (self.size or _MOST_KEPT):
+        count = self._counts.get(key, 0) + 1
+        if count == 1 and len(self._counts) > 2 * (self.size or _MOST_KEPT):
             return 0  # There are not that many peers, so NCCL will refuse it.
-        self._counts[key] = self._counts.get(key, 0) + 1
-        return self._counts[key]
+        self._counts[key] = count
+        return count
 
     def child_name(self, series: object, *parts: object) -> str | None:
         self.children[series] += 1

@@ -67,7 +67,7 @@ class NicCollector(SamplingCollector):
                 if self._lack.state is State.WORKING:
                     self._lack = Health(State.DEGRADED, reason, error.health.remedy)
         self.rest()
-        super().__init__(resources)
+        super().__init__(node, resources)
 
     def rest(self) -> None:
         for namespace in filter(None, (self._node, *self._pods.values())):
@@ -102,7 +102,7 @@ class NicCollector(SamplingCollector):
                     subject = interface.link.name + signals.INBOUND
                     self._report_queue(node, peer, sink, Audience(subject, ranks))
             for rank in ranks:
-                window.rank(rank).measurements.MergeFrom(sink.measurements)
+                window.rank(rank).extend(sink)
         self._queues, self._audiences = self._found_queues, self._found_audiences
 
     def _follow_pods(self, ranks_in: dict[int, list[Process]]) -> None:

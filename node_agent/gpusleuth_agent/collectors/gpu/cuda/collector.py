@@ -96,9 +96,9 @@ class CudaCollector(Collector):
     ) -> None:
         sink = window.rank(process)
         for part, group, called_in in zip(PARTS, self._groups, counters.generations, strict=True):
-            exposure = self._uprobes.take_exposure(group, process)
             if not called_in:
                 continue
+            exposure = self._uprobes.take_exposure(group, process)
             process.saw_work()
             calls = reader.report_counts(part, counters, exposure, sink) if exposure else 0
             if part.clock is Clock.NONE or not self._sees_returns:

@@ -144,8 +144,8 @@ HOT_PARTS = (
         "launches", 0.0007, 0.002, [*_LAUNCHES], sees_returns=False, cycle=2, purpose=Purpose.HANGS
     ),
     Part("graphs", 0.0003, 0.01, [*_GRAPHS], purpose=Purpose.HANGS),
-    Part("waits", 0.001, 0.02, [*_WAITS], Clock.SYNC, purpose=Purpose.SLOWDOWNS),
-    Part("copies", 0.0006, 0.01, _COPIES, Clock.COPY, purpose=Purpose.SLOWDOWNS),
+    Part("waits", 0.001, 0.02, [*_WAITS], Clock.SYNC, cycle=0.9, purpose=Purpose.SLOWDOWNS),
+    Part("copies", 0.0006, 0.01, _COPIES, Clock.COPY, cycle=0.9, purpose=Purpose.SLOWDOWNS),
     Part("polls", 0.0002, 0.002, [*_POLLS], cycle=9, purpose=Purpose.HANGS),
     Part("pools", 0.0002, 0.002, [*_POOLS], cycle=9, purpose=Purpose.SLOWDOWNS),
 )

@@ -94,7 +94,7 @@ class Kernels(Collector):
             elif result:
                 rank.trouble, rank.serial = result, 0
         # Only the last window is sure to have been through the collector of steps.
-        previous, self._previous = self._previous or window, window
+        previous, self._previous = self._previous or window, window if self._ranks else None
         for process, rank in self._ranks.items():
             rank.schedule.saw_steps(s.duration_ns / SECOND_NS for s in previous.rank(process).steps)
         for process in window.ranks:

@@ -1,7 +1,7 @@
 """Sends a reading when it has moved or is due again. Most of a GPU's never move."""
 
-from collections.abc import Hashable
-from itertools import takewhile
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
 from gpusleuth_agent.runtime.window import Sink
 from gpusleuth_core.batches import SECOND_NS
@@ -10,12 +10,13 @@ from gpusleuth_core.signals.gpu import REFRESH_SECONDS
 
 # Early enough that a reading taken every five seconds is still sent in time.
 _DUE_NS = (REFRESH_SECONDS - 1) * SECOND_NS
+_AMOUNT = Form.AMOUNT
 _NOISE = 0.02
 _NOISY_UNITS = frozenset({"W", "°C", "bytes", "bytes/s"})
 
 
 def _moved(signal: Signal, before: float, now: float) -> bool:
-    if signal.form is Form.AMOUNT:
+    if signal.form is _AMOUNT:
         return bool(now)
     if now == before:
         return False
@@ -28,36 +29,46 @@ class Changes:
     """Remembers what each receiver, a job or a rank, was last told."""
 
     def __init__(self) -> None:
-        self._sent: dict[tuple[Hashable, ...], tuple[int, float]] = {}
-        self._now_ns = 0
+        # By receiver and subject, and then by signal: when it was sent, and its value.
+        self._sent: defaultdict[Hashable, dict[Hashable, tuple[int, float]]] = defaultdict(dict)
+        self._now_ns = self._swept_ns = 0
 
     def begin_window(self, now_ns: int) -> None:
         self._now_ns = now_ns
-        # They are in the order in which they were sent.
-        for key in list(takewhile(lambda key: now_ns - self._sent[key][0] >= _DUE_NS, self._sent)):
-            del self._sent[key]
+        if now_ns - self._swept_ns >= _DUE_NS:
+            self._swept_ns = now_ns
+            for key, told in list(self._sent.items()):
+                self._sent[key] = {
+                    k: sent for k, sent in told.items() if now_ns - sent[0] < _DUE_NS
+                }
+                if not self._sent[key]:
+                    del self._sent[key]
 
-    def reading(
-        self, receiver: Hashable, sink: Sink, signal: Signal, value: float | None, subject: str
+    def readings(
+        self,
+        receiver: Hashable,
+        sink: Sink,
+        subject: str,
+        values: Iterable[tuple[Signal, float | None]],
     ) -> None:
-        key = (receiver, signal.name, subject)
-        sent = self._sent.get(key)
-        if value is not None and (sent is None or _moved(signal, sent[1], value)):
-            self._sent.pop(key, None)
-            self._sent[key] = (self._now_ns, value)
+        told, now_ns = self._sent[receiver, subject], self._now_ns
+        for signal, value in values:
+            if value is None:
+                continue
+            sent = told.get(signal.name)
+            if sent and now_ns - sent[0] < _DUE_NS and not _moved(signal, sent[1], value):
+                continue
+            told[signal.name] = now_ns, value
             sink.reading(signal, value, subject)
 
-    def is_due(self, *key: Hashable) -> bool:
+    def is_due(self, receiver: Hashable, signal: str, subject: str, *state: Hashable) -> bool:
         """For an event that describes a state: true at first, and then once per refresh."""
-        if key in self._sent:
+        told, key = self._sent[receiver, subject], (signal, *state)
+        if key in told and self._now_ns - told[key][0] < _DUE_NS:
             return False
-        self._sent[key] = (self._now_ns, 0)
+        told[key] = self._now_ns, 0
         return True
 
     def forget(self, receiver: Hashable, subject: str) -> None:
         """After a gap, what was sent before it no longer holds."""
-        self._sent = {
-            key: sent
-            for key, sent in self._sent.items()
-            if not (key[0] == receiver and key[2] == subject)
-        }
+        self._sent.pop((receiver, subject), None)

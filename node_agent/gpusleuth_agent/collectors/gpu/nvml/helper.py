@@ -36,6 +36,7 @@ class Helper:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", nvml_helper.__name__, *arguments],
             bufsize=0,
+            env={**os.environ, "MALLOC_ARENA_MAX": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if log.isEnabledFor(logging.DEBUG) else subprocess.DEVNULL,

@@ -81,11 +81,6 @@ class Reporter:
                 if gpu not in used:
                     _tell_of_loss(window, gpu)
 
-    def _reading(
-        self, window: Window, job: JobId, signal: Signal, value: float | None, subject: str
-    ) -> None:
-        self._changes.reading(job, window.job(job), signal, value, subject)
-
     def _state(self, window: Window, job: JobId, gpu: Gpu) -> None:
         def repeat(signal: Signal, **details: object) -> None:
             if self._changes.is_due(job, signal.name, gpu.name):
@@ -99,14 +94,16 @@ class Reporter:
         if gpu.stuck_call:
             repeat(signals.UNRESPONSIVE, call=gpu.stuck_call)
         if gpu.is_silent or gpu.fresh:
-            self._reading(window, job, signals.ANSWERING, not gpu.is_silent, gpu.name)
+            answering = [(signals.ANSWERING, not gpu.is_silent)]
+            self._changes.readings(job, window.job(job), gpu.name, answering)
 
     def _samples(self, window: Window, job: JobId, gpu: Gpu, instances: set[str | None]) -> None:
-        sink, name, report = window.job(job), gpu.name, self._changes.reading
+        sink = window.job(job)
         for sample in gpu.fresh:
-            for value in sample.values:
-                if value.instance is None or value.instance in instances:
-                    report(job, sink, _SIGNALS[value.signal], value.value, value.instance or name)
+            for place, values in sample.values.items():
+                if not place or place in instances:
+                    named = [(_SIGNALS[name], value) for name, value in values.items()]
+                    self._changes.readings(job, sink, place or gpu.name, named)
         xids = [
             xid
             for sample in gpu.fresh
@@ -132,7 +129,7 @@ class Reporter:
             if context.pid not in own and procfs.stat(context.pid)
         ]
         measured = any(context.utilization is not None for context in here)
-        for signal, value in (
+        values = (
             (signals.OWN_PROCESSES, sum(context.pid in own for context in here)),
             (signals.NEIGHBOURS, len(others)),
             (signals.NEIGHBOUR_MEMORY, _total(context.memory for context in others)),
@@ -140,8 +137,8 @@ class Reporter:
                 signals.NEIGHBOUR_UTILIZATION,
                 _total(c.utilization for c in others) if measured else None,
             ),
-        ):
-            self._reading(window, job, signal, value, place.uuid)
+        )
+        self._changes.readings(job, window.job(job), place.uuid, values)
         others.sort(key=lambda context: (context.utilization or 0, context.memory or 0))
         for context in others[::-1][:_NEIGHBOURS_REPORTED]:
             self._neighbour(window, job, place, context)
@@ -165,8 +162,8 @@ class Reporter:
                 sink.reading(signals.MIG_IN_USE, 1, place.instance)
             context = self._placement.contexts.get(rank, {}).get(place)
             if context and _was_listed(place.gpu):
-                for signal, value in (
+                values = (
                     (signals.PROCESS_MEMORY, context.memory),
                     (signals.PROCESS_UTILIZATION, context.utilization),
-                ):
-                    self._changes.reading(rank, sink, signal, value, place.uuid)
+                )
+                self._changes.readings(rank, sink, place.uuid, values)

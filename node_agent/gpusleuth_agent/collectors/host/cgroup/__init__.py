@@ -37,7 +37,7 @@ class CgroupCollector(SamplingCollector):
         self._memberships: dict[Process, bytes] = {}
         self._controllers: dict[Process, list[Cpu | Memory]] = {}
         self._open: dict[_Key, Cpu | Memory] = {}
-        super().__init__(resources)
+        super().__init__(node, resources)
 
     def rest(self) -> None:
         self._follow([])
@@ -56,7 +56,7 @@ class CgroupCollector(SamplingCollector):
                     sink.reading(signal, value)
         for rank, controllers in self._controllers.items():
             for controller in controllers:
-                window.rank(rank).measurements.MergeFrom(sinks[controller].measurements)
+                window.rank(rank).extend(sinks[controller])
 
     def _follow(self, ranks: list[Process]) -> None:
         memberships, controllers = {}, {}

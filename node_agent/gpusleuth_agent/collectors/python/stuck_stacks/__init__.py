@@ -63,7 +63,7 @@ class StuckStacksCollector(Collector):
         self._rhythms: dict[Process, Rhythm] = {}
         self._histories: dict[Process, str] = {}
         self._stalls: dict[Process, Stall] = {}
-        self._entered: dict[Process, float] = {}
+        self._entered: dict[Process, float | None] = {}
         self._allowance, self._spent = _BURST_SECONDS, 0.0
 
     def watch(self, process: Process) -> None:
@@ -177,17 +177,20 @@ class StuckStacksCollector(Collector):
 
     def _progressed(self, process: Process, window: Window) -> bool:
         sink, groups = window.rank(process), process.group_activity
+        if sink.steps:
+            self._entered[process] = None  # It moves on meanwhile.
+            return True
+        readings = sink.measurements.readings
 
         def total(signal: Signal) -> float:
-            return sum(r.value for r in sink.measurements.readings if r.signal == signal.name)
+            return sum(r.value for r in readings if r.signal == signal.name)
 
         # A busy rank is silent while its probes rest, and while it replays CUDA graphs.
         before = self._entered.get(process, 0)
         self._entered[process] = entered = total(COLLECTIVES_ENTERED) or before
         return bool(
-            sink.steps
-            or any(collective.HasField("waited_ns") for collective in sink.collectives)
-            or entered != before
+            any(collective.HasField("waited_ns") for collective in sink.collectives)
+            or (before is not None and entered != before)
             or (groups and groups.moved_ns == window.end_ns)
             or total(GRAPH_LAUNCHES)
         )

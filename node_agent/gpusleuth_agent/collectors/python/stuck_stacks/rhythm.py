@@ -1,6 +1,5 @@
 """Decides when a rank has been quiet for long enough that its stack is worth reading."""
 
-import heapq
 from collections import deque
 
 _SHORTEST_STALL = 3.0
@@ -22,7 +21,7 @@ class Rhythm:
             self._pauses.append(now - self.progressed_at)
         self.progressed_at, self._has_progressed = now, True
         # The second longest, so that one checkpoint does not delay the look at a later hang.
-        usual = heapq.nlargest(2, self._pauses)[-1] if self._pauses else 0
+        usual = sorted(self._pauses)[-2:][0] if self._pauses else 0
         self._stall = self._next_look = max(_SHORTEST_STALL, 2 * usual)
 
     def is_stalled(self, now: float) -> bool:

@@ -140,6 +140,7 @@ class StepsCollector(Collector):
             budget=0.001,
             shortest_exposure=_SHORTEST_EXPOSURE,
             wanted=self._names_its_work,
+            cycle=0.9,
             purpose=Purpose.WORK,
         )
         self._progresses = self._named.bpf.map("progresses", c_uint32, _Progress)

@@ -11,7 +11,7 @@ _WAITS = (
     "_ZN4c10d16ProcessGroupGloo8RecvWork4waitE*",
 )
 
-REGION_END = Probe("on_region_end", f"{_PROFILER}L24record_function_exit_newE*")
+REGION_END = Probe("on_region_end", f"{_PROFILER}L24record_function_exit_newE*", At.START)
 PROBES = (
     Probe("on_region_start", f"{_PROFILER}25record_function_enter_newE*"),
     REGION_END,
