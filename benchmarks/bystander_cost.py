@@ -3,6 +3,7 @@
 PYTHONPATH=tests .venv/bin/python benchmarks/bystander_cost.py [ROUNDS]
 """
 
+import json
 import statistics
 import sys
 
@@ -15,6 +16,7 @@ from support.light_rank import light_rank, run
 from support.namespaces import network_namespace
 from support.observing import observe
 from support.patches import patched_pages
+from support.paths import CACHE
 
 LAUNCHES = 100_000
 HOT_PATHS = """
@@ -34,10 +36,10 @@ def packet():
 def microseconds(work):
     def once():
         start = time.perf_counter()
-        for _ in range(1000):
+        for _ in range(200):
             work()
-        return (time.perf_counter() - start) * 1000
-    return min(once() for _ in range(20))
+        return (time.perf_counter() - start) * 5000
+    return min(once() for _ in range(300))  # Short, so that some meet no other load.
 """
 
 
@@ -69,10 +71,14 @@ def main(count=8):
                 patched.append((patched_pages(job.pid), patched_pages(bystander.pid)))
     in_job, in_bystander = map(max, zip(*patched, strict=True))
     print(f"Pages of code with a uprobe: {in_job} in the job, {in_bystander} in the bystander")
+    figures = {}
     for name in pairs[0][0]:
         alone = statistics.fmean(without[name] for without, _ in pairs)
-        added = with_interval([beside[name] - without[name] for without, beside in pairs], ".3f")
+        more = [beside[name] - without[name] for without, beside in pairs]
+        added, figures[name] = with_interval(more, ".3f"), round(statistics.fmean(more), 3)
         print(f"{name}: {alone:.3f} µs, and {added} µs more beside the agent")
+    (CACHE / "bench").mkdir(parents=True, exist_ok=True)
+    (CACHE / "bench/bystander_cost.json").write_text(json.dumps({"addedUs": figures}, indent=2))
 
 
 if __name__ == "__main__":

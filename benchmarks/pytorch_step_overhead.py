@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 from agent_rig import prepare, usage
+from agent_rig.hit_costs import hit_seconds
 from agent_rig.intervals import with_interval
 
 from gpusleuth_agent.uprobes import attachment
@@ -25,7 +26,7 @@ from support.observing import observe
 
 STEP_SECONDS = 0.1
 PAIRS_PER_ROUND = 10
-WARM_UP_PAIRS = 50  # In which probe groups spend what they had saved up.
+WARM_UP_PAIRS = 50  # In which probe groups spend what they had saved up, and the pace is learned.
 # The device, batch, layers and width, and which of them is scaled until a step takes its time.
 JOBS = {
     "cpu": (("cpu", 16, 4, 128), 1),
@@ -65,20 +66,25 @@ def gpusleuth(job, other, derived):
     with mock.patch.object(attachment, "Budget", halved), observe(job.pid) as seen:
         seen.wait_attached(job.pid, "steps", "gloo")
         slowdown(job, other, WARM_UP_PAIRS)
-        uprobes = seen.agent.node.uprobes
-        before, first = uprobes.probe_seconds.copy(), len(seen.steps())
+        uprobes, process = seen.agent.node.uprobes, seen.process(job.pid)
+        uprobes.count_costs()
+        before, first = uprobes.hits(process), len(seen.steps())
         yield
+        uprobes.count_costs()
         steps = len(seen.steps()) - first
         hits = {
-            group.name: (seconds - before[group]) / uprobes.trial.hit_seconds / steps
-            for group, seconds in uprobes.probe_seconds.copy().items()
+            name: [
+                (new - old) / steps
+                for old, new in zip(before.get(name, (0, 0)), counts, strict=True)
+            ]
+            for name, counts in uprobes.hits(process).items()
         }
         # Apart from the rounds, because timing the programs slows them.
         with usage.timing_bpf():
             start = usage.tracepoint_seconds(os.getpid())
             worked = sum(job.step() for _ in range(20))
             tracepoints = (usage.tracepoint_seconds(os.getpid()) - start) / worked
-        derived.append((hits, uprobes.trial.hit_seconds, tracepoints))
+        derived.append((hits, hit_seconds(seen.agent.node.kernel), tracepoints))
 
 
 @contextmanager
@@ -109,11 +115,13 @@ def compare(name, tool, twins, seconds):
 
 
 def show_derived(derived, step_seconds):
-    for hits, hit_seconds, tracepoints in derived:
-        probes = sum(hits.values()) * hit_seconds / step_seconds
-        each = ", ".join(f"{name} {count:.1f}" for name, count in hits.items() if count)
-        print(f"  Derived: {probes + tracepoints:.2%}, with {tracepoints:.2%} in tracepoints")
-        print(f"    {sum(hits.values()):.1f} hits a step ({each}) at {hit_seconds * 1e6:.1f} µs")
+    for hits, (cheap, dear), tracepoints in derived:
+        count, stepped = map(sum, zip(*hits.values(), strict=True))
+        probes = ((count - stepped) * cheap + stepped * dear) / step_seconds
+        each = ", ".join(f"{name} {count:.1f}" for name, (count, _) in hits.items() if count)
+        print(f"  Derived: {probes + tracepoints:.3%}, with {tracepoints:.3%} in tracepoints")
+        print(f"    {count:.1f} hits a step ({each}) at {cheap * 1e6:.1f} µs,")
+        print(f"    of which {stepped:.1f} are single-stepped, at {dear * 1e6:.1f} µs")
 
 
 def main():

@@ -2,7 +2,7 @@
 
 It also samples where a GPU rank's threads are, to tell spinning from computing.
 
-It costs three tracepoints, which run for every wake-up, context switch and timer on the node. A
+It costs a part of the programs that run for every wake-up, context switch and timer on the node. A
 wait is counted when it ends, so the part of it that lay in an earlier window is missing from the
 series. A CPU's own series starts one window after a rank comes to it. It cannot see time taken by
 interrupts or by a sibling hyperthread, nor spinning on a CPU that has no tick (nohz_full).

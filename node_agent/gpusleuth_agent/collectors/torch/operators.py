@@ -1,7 +1,8 @@
 """Samples how often a rank calls PyTorch's common operators, and how long a call takes.
 
 A call costs two probe hits, and the probes get 0.05% of a rank's time, so most jobs are seen in
-short stretches and their counts are estimates. A call's time includes the operators that it calls.
+short stretches and their counts are estimates. They rest while the job makes steps.
+A call's time includes the operators that it calls.
 On a GPU it is the time to queue the work. It cannot time a call that throws or that outlasts a
 stretch, and cannot see what torch.compile has fused or a CUDA graph replays.
 """

@@ -4,8 +4,8 @@ A DDP step costs about 14 probe hits. A job that steps so fast that they would p
 is measured in stretches, with gaps between them. Times are the host's: on a GPU, a phase ends when
 its work is queued, and the wait for the device falls wherever the job synchronises.
 
-A step's work is counted at a hit per matrix product, within 0.1% of the job's time, so a large
-model has it for only some steps. It leaves out attention, and what a CUDA graph replays.
+A step's work is counted at a hit per matrix product, within 0.1% of the job's time, and only now
+and then while it and the pace stay the same. It leaves out attention, and what a graph replays.
 """
 
 import ctypes
