@@ -41,6 +41,13 @@ class Contexts:
         self._graphics: list[Context] = []
         self._mps_clients: list[Context] = []
         self._sampled_until_us = 0
+        self._listed: set[int] = set()
+        self._working: set[int] = set()
+
+    @property
+    def has_one_worker(self) -> bool:
+        """Its only process has been seen to run, so the GPU's own load says all that is urgent."""
+        return len(self._listed) == 1 and self._listed == self._working
 
     def current(self, instances: list[Instance] | None, thorough: bool) -> list[Context] | None:
         """None where they cannot be listed. The rare kinds are listed less often."""
@@ -58,6 +65,9 @@ class Contexts:
         if self._mps_clients:  # Their server only runs their kernels for them.
             compute = [c for c in compute if not procfs.read(c.pid, "comm").startswith(_MPS_SERVER)]
         listed = (*self._graphics, *self._mps_clients, *compute)
+        before, self._listed = self._listed, {context.pid for context in listed}
+        if self._listed != before:
+            self._working = set()
         return list(
             {(c.pid, c.instance): Context(c.pid, c.instance, c.memory) for c in listed}.values()
         )
@@ -91,3 +101,4 @@ class Contexts:
             for context in contexts:
                 own = percents.get(context.pid, [0])
                 context.utilization = sum(own) / len(own) / 100
+            self._working = {context.pid for context in contexts if context.utilization}

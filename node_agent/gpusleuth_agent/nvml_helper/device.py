@@ -79,6 +79,7 @@ class Device:
         self._identity: Identity | None = None
         self._handle: object = None
         self._events: object = None
+        self._asks_for_xids = False  # In every other round. The kernel's log has them sooner.
         self._contexts: Contexts | None = None
         self._instances: list[Instance] | None = None
         self._meters: _Meters | None = None
@@ -110,7 +111,9 @@ class Device:
         return sample
 
     def _fill(self, sample: Sample, wanted: frozenset[str]) -> None:
-        sample.xids.extend(self._xids())  # First: the Xid may be why the rest fails.
+        self._asks_for_xids = not (self._asks_for_xids and self._contexts)
+        if self._asks_for_xids:  # First: the Xid may be why the rest fails.
+            sample.xids.extend(self._xids())
         contexts = self._contexts = self._contexts or self._open()
         is_wanted = bool(self._identity and self._identity.uuid in wanted)
         if is_wanted != bool(self._meters):
@@ -129,7 +132,8 @@ class Device:
             self.calls.require("nvmlDeviceGetMemoryInfo", self._handle, pynvml.nvmlMemory_v2)
         meters.activity(sample, self._instances or [])
         if moderate:
-            contexts.add_utilization(sample.contexts or [], meters.readings.utilization)
+            if slow or not contexts.has_one_worker:
+                contexts.add_utilization(sample.contexts or [], meters.readings.utilization)
             meters.traffic(sample)
         if round % _ROUNDS_PER_GRADUAL == 0:
             meters.gradual(sample, self._instances or [])

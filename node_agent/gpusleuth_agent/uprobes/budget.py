@@ -59,7 +59,8 @@ class Budget:
             self._balance -= _ATTACH_COST
             self.attached, self._attached_at, self._spent = True, now, 0.0
 
-        if self.is_resting or (self.attached and not self._spent and self._balance > restart):
+        is_idle = self.attached and not self._spent and now - self._attached_at > _BURST_SECONDS
+        if self.is_resting or is_idle:
             wait = _IDLE_CHECK - now % _IDLE_CHECK
         elif not self.attached:
             wait = min((restart - self._balance) / self._share, _LONGEST_CHECK)

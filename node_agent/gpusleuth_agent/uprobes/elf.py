@@ -5,6 +5,7 @@ string table for the name, then the symbol table for that string's position. The
 pieces and never mapped: a job could truncate a mapping under us.
 """
 
+import operator
 import os
 import stat
 import struct
@@ -174,10 +175,10 @@ class ElfFile:
             if not wanted:
                 return
             whole = memoryview(piece)[: len(piece) - len(piece) % _SYMBOL.size]
-            positions = whole.cast("I")[:: _SYMBOL.size // 4].tolist()
+            positions = whole.cast("I")[:: _SYMBOL.size // 4]
             for position in wanted.intersection(positions):
                 wanted.discard(position)
-                index = positions.index(position)
+                index = operator.indexOf(positions, position)  # A list would fragment the heap.
                 _, info, _, section, address, size = _SYMBOL.unpack_from(
                     piece, index * _SYMBOL.size
                 )
