@@ -32,13 +32,14 @@ while True:
 
 @pytest.mark.long
 @pytest.mark.ebpf
-def test_a_new_synchronisation_is_a_finding_that_resolves(tmp_path):
+@pytest.mark.parametrize("seconds", [15, 36], ids=["a young job", "once its probes rest"])
+def test_a_new_synchronisation_is_a_finding_that_resolves(tmp_path, seconds):
     out, recording = tmp_path / "findings", tmp_path / "recording"
     source = (ROOT / "tests" / "jobs" / "cuda_calls.py").read_text() + JOB
     job = job_python(), "-c", source, libcuda(), libcudart()
     with child(GPUSLEUTH, "run", "--out", out, "--record", recording, "--", *job) as run:
         assert run.hear() == "stepping"
-        wait_for_steps(recording, 15)
+        wait_for_steps(recording, seconds)
         assert written_findings(out) == []
         run.tell("reads")
         wait_for_phase(out, "Active")
