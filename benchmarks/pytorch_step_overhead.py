@@ -26,6 +26,7 @@ from support.observing import observe
 
 STEP_SECONDS = 0.1
 PAIRS_PER_ROUND = 10
+RUNS_PER_SWITCH = 3  # It leaves its CPU, is woken, and returns.
 WARM_UP_PAIRS = 50  # In which probe groups spend what they had saved up, and the pace is learned.
 # The device, batch, layers and width, and which of them is scaled until a step takes its time.
 JOBS = {
@@ -58,6 +59,20 @@ def slowdown(watched, plain, pairs=PAIRS_PER_ROUND):
     return sum(first for first, _ in times) / sum(second for _, second in times) - 1
 
 
+def in_tracepoints(job):
+    """The runs that interrupt the job, at the mean cost of all the node's runs, as its share."""
+    [cpu], agent = os.sched_getaffinity(job.pid), os.getpid()
+
+    def totals():
+        own_runs = usage.timer_interrupts(cpu) + RUNS_PER_SWITCH * usage.switches_of(job.pid)
+        return usage.tracepoint_seconds(agent), usage.tracepoint_runs(agent), own_runs
+
+    with usage.timing_bpf():
+        before, worked = totals(), sum(job.step() for _ in range(20))
+        seconds, runs, own_runs = (new - old for old, new in zip(before, totals(), strict=True))
+    return seconds / runs * own_runs / worked
+
+
 @contextmanager
 def gpusleuth(job, other, derived):
     def halved(share, *rest):  # The job works for only half of the time.
@@ -79,11 +94,7 @@ def gpusleuth(job, other, derived):
             ]
             for name, counts in uprobes.hits(process).items()
         }
-        # Apart from the rounds, because timing the programs slows them.
-        with usage.timing_bpf():
-            start = usage.tracepoint_seconds(os.getpid())
-            worked = sum(job.step() for _ in range(20))
-            tracepoints = (usage.tracepoint_seconds(os.getpid()) - start) / worked
+        tracepoints = in_tracepoints(job)  # Apart from the rounds: timing the programs slows them.
         derived.append((hits, hit_seconds(seen.agent.node.kernel), tracepoints))
 
 

@@ -43,10 +43,29 @@ def maps_mib(pid):
     return sum(sizes.values()) / 2**20
 
 
-def tracepoint_seconds(pid):
+def _of_tracepoints(pid, field):
     """It grows only within `timing_bpf`."""
-    programs = (d for d in _descriptors(pid) if d.get("prog_type") == str(_TRACING))
-    return sum(int(program["run_time_ns"]) for program in programs) / 1e9
+    return sum(int(d[field]) for d in _descriptors(pid) if d.get("prog_type") == str(_TRACING))
+
+
+def tracepoint_seconds(pid):
+    return _of_tracepoints(pid, "run_time_ns") / 1e9
+
+
+def tracepoint_runs(pid):
+    return _of_tracepoints(pid, "run_cnt")
+
+
+def timer_interrupts(cpu):
+    rows = re.findall(
+        r"^ *(?:LOC:(.*)|\d+:(.*)arch_timer)", Path("/proc/interrupts").read_text(), re.M
+    )
+    return sum(int("".join(row).split()[cpu]) for row in rows)
+
+
+def switches_of(pid):
+    texts = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status"))
+    return sum(int(n) for text in texts for n in re.findall(r"ctxt_switches:\s+(\d+)", text))
 
 
 @contextmanager

@@ -10,8 +10,13 @@
 enum part { SCHEDULER, IO_WAIT, THROTTLING, PYTHON_GIL, PYTHON_GC }; // As in threads.py.
 #define IS_ON(part) (settings.parts & 1 << (part))
 
+struct bpf_local_storage {};
+struct task_struct___storage { struct bpf_local_storage *bpf_storage; } KERNEL_STRUCT;
+
 INLINE struct waiting *notes_on(struct task_struct *task)
 {
+    if (!((struct task_struct___storage *)task)->bpf_storage) // As for most bystanders.
+        return NULL;
     return bpf_task_storage_get(&thread_waits, task, NULL, 0);
 }
 
@@ -52,13 +57,13 @@ int on_switch(u64 *args)
         note_running(cpu, previous);
     if (cpu->owner)
         leave(cpu, previous, args[0], now);
-    if (IS_ON(SCHEDULER) && previous->pid)
-        add_span(&cpu->busy, cpu->switched_at ?: now, now);
+    if (IS_ON(SCHEDULER))
+        count_busy(cpu, previous->pid, now);
     cpu->switched_at = cpu->counted_until = now;
 
     note_running(cpu, next);
     // Notes outlast a watch, so a stall ends even if its process is no longer watched.
-    struct thread thread = {next, next->pid ? notes_on(next) : NULL, now, cpu->pid, cpu->owner};
+    struct thread thread = {next, notes_on(next), now, cpu->pid, cpu->owner};
     if (thread.waiting) {
         if (IS_ON(IO_WAIT))
             io_wait_end(&thread); // In case its wake-up was missed.

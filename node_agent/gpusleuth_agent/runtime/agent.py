@@ -1,5 +1,6 @@
 """The agent's loop: twice a second, find the processes, ask each collector, make the batches."""
 
+import gc
 import itertools
 import logging
 import resource
@@ -45,6 +46,8 @@ def _prepare_process() -> None:
     # The loop gives up the GIL at each system call, and a thread that is busy with a pod's files
     # would keep it for 5 ms each time.
     sys.setswitchinterval(0.0005)
+    # A window makes thousands of objects, which are freed with it and need no collection.
+    gc.set_threshold(10_000)
 
 
 class Agent:

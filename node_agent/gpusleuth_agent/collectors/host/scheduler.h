@@ -29,6 +29,7 @@ struct cpu {
     u64 switched_at;
     u32 thread, pid, owner, job; // What runs on it. The last two are 0 unless that is watched.
     u64 timer_at;
+    u64 tick, tick_end; // In which it last switched.
     u64 rank_ran_at;
     u64 counted_until; // The running rank's CPU time.
     u64 latest;
@@ -163,6 +164,19 @@ INLINE void finish_waiting(struct waiting *waiting, struct rank *rank, struct wa
     blame_holders(rank, &watch, waiting->cpu, since, now);
 }
 
+// Only this CPU writes its timeline, and most turns end in the tick in which they began.
+INLINE void count_busy(struct cpu *cpu, bool was_busy, u64 now)
+{
+    if (now < cpu->tick_end) {
+        cpu->busy.slots[cpu->tick % TIMELINE_SLOTS] += was_busy ? now - cpu->switched_at : 0;
+        return;
+    }
+    if (was_busy)
+        add_span(&cpu->busy, cpu->switched_at ?: now, now);
+    cpu->tick = now / TICK_NS;
+    cpu->tick_end = (cpu->tick + 1) * TICK_NS;
+}
+
 INLINE void start_turn(struct cpu *cpu, struct task_struct *task, u64 now)
 {
     u32 holder = !task->pid ? IDLE : task->flags & KERNEL_THREAD ? KERNEL : PROCESS;
@@ -172,8 +186,11 @@ INLINE void start_turn(struct cpu *cpu, struct task_struct *task, u64 now)
         return;
     turn = &cpu->turns[(cpu->latest + 1) % TURNS];
     *turn = (struct turn){now, holder, cpu->pid, {cpu->owner, cpu->job}};
-    if (holder == PROCESS && !cpu->job)
-        bpf_probe_read_kernel(turn->name, sizeof(turn->name), task->group_leader->comm);
+    if (holder == PROCESS && !cpu->job) {
+        u64 *from = (u64 *)task->group_leader->comm, *to = (u64 *)turn->name;
+        to[0] = from[0];
+        to[1] = from[1];
+    }
     cpu->latest++;
 }
 

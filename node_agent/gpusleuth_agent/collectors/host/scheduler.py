@@ -44,7 +44,7 @@ class _Cpu(ctypes.Structure):
         ("busy", Timeline),
         ("switched_at", c_uint64),
         ("thread", c_uint32),
-        ("private", c_uint32 * 5),
+        ("private", c_uint32 * 9),
         ("rank_ran_at", c_uint64),
         ("counted_until", c_uint64),
         ("turns", c_uint64 * (1 + 16 * 5)),

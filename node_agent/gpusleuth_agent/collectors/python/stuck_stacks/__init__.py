@@ -83,7 +83,7 @@ class StuckStacksCollector(Collector):
             if process in self._rhythms and self._progressed(process, window):
                 self._note_progress(process, window)
         self._take_results(now)
-        silent = [p for p, r in self._rhythms.items() if r.is_stalled(now) and not p.helper_of]
+        silent = self._silent(now)
         self._earn(window.seconds)
         families = Families(self._processes.by_pid if silent else {})
         flushed = written_back() if any(process.is_rank for process in silent) else 0
@@ -107,6 +107,13 @@ class StuckStacksCollector(Collector):
             process.presume_rank(shows_a_rank or history == signals.TRAINING)
             if process.is_rank:
                 self._report(process, families, flushed, window)
+
+    def _silent(self, now: float) -> list[Process]:
+        """Without a launcher whose ranks all move on."""
+        stalled = [p for p, r in self._rhythms.items() if r.is_stalled(now) and not p.helper_of]
+        content = {p.stat.parent for p in self._rhythms if p.is_rank}
+        content -= {p.stat.parent for p in stalled}
+        return [p for p in stalled if p.is_rank or p.pid not in content]
 
     def _history(self, process: Process, families: Families) -> str:
         stall = self._stalls[process]
