@@ -12,6 +12,7 @@ from typing import Any, Generic
 from gpusleuth_agent.bpf.libbpf import checked, library
 from gpusleuth_agent.bpf.maps import Value
 
+_PAGE = mmap.PAGESIZE
 _HEADER = 8  # Its first word is the event's size, with a flag on top until the event is whole.
 
 
@@ -22,16 +23,15 @@ class Ring(Generic[Value]):
         self._copy: Any = event.from_buffer_copy
         self._size = ctypes.sizeof(event)
         self._stride = _HEADER + -(-self._size // 8) * 8
-        page = mmap.PAGESIZE
-        self._consumer = memoryview(mmap.mmap(self._fd, page)).cast("Q")
-        self._producer = memoryview(self._read_only(page)).cast("Q")
-        self._events: mmap.mmap | None = None  # Many rings never get one.
+        self._consumer = memoryview(mmap.mmap(self._fd, _PAGE)).cast("Q")
+        self._map(_PAGE)  # The events are mapped with the first, which many rings never get.
         self._fence = threading.Lock()
         self._fence.acquire()
 
-    def _read_only(self, size: int) -> mmap.mmap:
+    def _map(self, size: int) -> None:
         """The producer's page comes first, and then the events."""
-        return mmap.mmap(self._fd, size, prot=mmap.PROT_READ, offset=mmap.PAGESIZE)
+        self._pages = memoryview(mmap.mmap(self._fd, size, prot=mmap.PROT_READ, offset=_PAGE))
+        self._producer = self._pages.cast("Q")
 
     def fileno(self) -> int:
         return self._fd
@@ -54,11 +54,11 @@ class Ring(Generic[Value]):
 
     def _read(self, start: int, end: int) -> bytes:
         self._order_memory()
-        page = mmap.PAGESIZE
-        events = self._events = self._events or self._read_only(page + self._capacity)
-        first = page + start % self._capacity
-        data = events[first : first + end - start]
-        return data + events[page : page + end - start - len(data)]
+        if len(self._pages) == _PAGE:
+            self._map(_PAGE + self._capacity)
+        first = _PAGE + start % self._capacity
+        data = bytes(self._pages[first : first + end - start])
+        return data + self._pages[_PAGE : _PAGE + end - start - len(data)]
 
     def _order_memory(self) -> None:
         """arm64 reorders loads, but none across a release that an acquire follows."""
@@ -68,4 +68,4 @@ class Ring(Generic[Value]):
     def close(self) -> None:
         self._consumer.release()
         self._producer.release()
-        self._events = None
+        self._pages.release()

@@ -28,8 +28,12 @@ class Sampler:
     def __init__(self) -> None:
         self._reads: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
         self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
         self._busy_since: dict[threading.Thread, int] = {}
+        self._start()
+
+    def _start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
+        self._thread.start()
 
     def order(self, read: Read) -> None:
         if read.is_slow:
@@ -38,13 +42,10 @@ class Sampler:
             self._reads.put(read)
 
     def supervise(self) -> None:
-        """Call it in every window, after the orders."""
+        """Call it in every window."""
         now = time.monotonic_ns()
-        if self._thread and now - self._busy_since.get(self._thread, now) > _STUCK_NS:
-            self._thread = None
-        if not (self._thread or self._reads.empty()):
-            self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
-            self._thread.start()
+        if now - self._busy_since.get(self._thread, now) > _STUCK_NS:
+            self._start()
 
     def stop(self) -> None:
         self._stopping.set()
