@@ -131,7 +131,7 @@ def measure(node, kind, relay, minutes):
     print(f"  Before the job: {idle:.2%} of one core, and {memory(agent)[0]:.0f} MiB resident")
     pids = node.start_job(kind.ranks)
     let_run(node, WARM_UP_SECONDS)
-    before = collectors_seconds(node)
+    before, probed = collectors_seconds(node), counters(node, "uprobe_seconds_total")
     with usage.timing_bpf():
         marks, sizes = [totals(agent, relay)], [memory(agent)]
         heaps = [sum(memory(agent, "Anonymous"))]  # The kernel may evict files, and hide a leak.
@@ -151,6 +151,9 @@ def measure(node, kind, relay, minutes):
     seconds = marks[-1]["seconds"] - marks[0]["seconds"]
     dearest = (collectors_seconds(node) - before).most_common(6)
     print("    dearest collectors:", ", ".join(f"{n} {s / seconds:.2%}" for n, s in dearest))
+    probes = (counters(node, "uprobe_seconds_total") - probed).most_common(8)
+    shares = (f"{name} {spent / seconds / kind.ranks:.3%}" for name, spent in probes)
+    print("  Probes, of a rank's time, if every hit were single-stepped:", ", ".join(shares))
     print(f"  Context switches a second on the node: {rate('switches', form='.0f')}")
     print(f"  Traffic, both ways: {rate('bytes', form='.1f', unit=1000)} kB/s")
     own, helper = sizes[-1]
