@@ -2,8 +2,7 @@
 
 Each has two loader workers. With no arguments they are DDP over Gloo. Given the virtual libcudart
 and libnccl, a step makes 1,000 launches, 20 polls, 4 all-reduces, 2 copies and a wait instead.
-SIGUSR1 slows a rank by half. With WORLDS set there are that many times eight, which step that many
-times more slowly so that a small machine can run them.
+STEP_SECONDS sets another length of step, and SIGUSR1 slows a rank by half.
 """
 
 import ctypes
@@ -18,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-RANKS, WORLDS = 8, int(os.environ.get("WORLDS", 1))
-device_seconds = 0.1 * WORLDS - 0.015
+RANKS = 8
+device_seconds = float(os.environ.get("STEP_SECONDS", 0.1)) - 0.015
 
 cuda = runpy.run_path(Path(__file__).parents[2] / "tests/jobs/cuda_calls.py")
 call = cuda["call"]
@@ -44,8 +43,7 @@ def use_gpu():
     call("cudaStreamSynchronize", 0)
 
 
-def train(number, meetings):
-    rank, meeting = number % RANKS, meetings[number // RANKS]
+def train(rank, meeting):
     signal.signal(signal.SIGUSR1, slow_down)
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(8)))
     if meeting:
@@ -68,5 +66,5 @@ def train(number, meetings):
 
 cuda["load"](*sys.argv[1:])
 torch.optim.SGD([torch.zeros(1)])  # Its imports take seconds, so the ranks inherit them.
-meetings = [cuda["new_id"]() if sys.argv[1:] else None for _ in range(WORLDS)]
-torch.multiprocessing.start_processes(train, [meetings], RANKS * WORLDS, start_method="fork")
+meeting = cuda["new_id"]() if sys.argv[1:] else None
+torch.multiprocessing.start_processes(train, [meeting], RANKS, start_method="fork")

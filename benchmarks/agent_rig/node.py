@@ -107,13 +107,21 @@ class Node:
         container = self._stack.enter_context(container_cgroup(systemd_cgroup(pod.uid)))
         container.limit_cpu(64)
         container.limit_memory(ranks << 30)
+        # A virtual machine holds too few contexts for them all, and two cores too few steps.
+        launchers = [self._launch(container, ranks / 80) for _ in range(ranks // 8)]
+        pids = [int(launcher.hear()) for launcher in launchers for _ in range(8)]
+        for gpu, pid in zip(itertools.cycle(self.hardware.gpus if self.hardware else ()), pids):
+            gpu.run(pid, utilization=95 * 8 // ranks)
+        return pids
+
+    def _launch(self, container, step_seconds):
         libraries = (libcuda(), libcudart(), libnccl()) if self.hardware else ()
         devices = self.hardware and self._stack.enter_context(Machine(nodes=1, gpus_per_node=8))
         launcher = child(
             *(*container.prefix, *self._network.prefix, job_python()),
             *(Path(__file__).with_name("eight_ranks.py"), *libraries),
             env={
-                "WORLDS": str(ranks // 8),
+                "STEP_SECONDS": str(step_seconds),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": "29500",
                 "GLOO_SOCKET_IFNAME": "lo",
@@ -121,8 +129,4 @@ class Node:
                 **(devices.driver_environment() if devices else {}),
             },
         )
-        launcher = self._stack.enter_context(launcher)
-        pids = [int(launcher.hear()) for _ in range(ranks)]
-        for gpu, pid in zip(itertools.cycle(self.hardware.gpus if self.hardware else ()), pids):
-            gpu.run(pid, utilization=95 * 8 // ranks)
-        return pids
+        return self._stack.enter_context(launcher)
