@@ -2,11 +2,13 @@
 
 Each has two loader workers. With no arguments they are DDP over Gloo. Given the virtual libcudart
 and libnccl, a step makes 1,000 launches, 20 polls, 4 all-reduces, 2 copies and a wait instead.
+STEP_SECONDS sets another length of step, and SIGUSR1 slows a rank by half.
 """
 
 import ctypes
 import os
 import runpy
+import signal
 import sys
 import time
 from pathlib import Path
@@ -16,10 +18,15 @@ import torch.distributed as dist
 from torch import nn
 
 RANKS = 8
-DEVICE_SECONDS = 0.085
+device_seconds = float(os.environ.get("STEP_SECONDS", 0.1)) - 0.015
 
 cuda = runpy.run_path(Path(__file__).parents[2] / "tests/jobs/cuda_calls.py")
 call = cuda["call"]
+
+
+def slow_down(*_):
+    global device_seconds
+    device_seconds *= 1.5
 
 
 def use_gpu():
@@ -32,11 +39,12 @@ def use_gpu():
             call("cudaEventQuery", "event")
         cuda["all_reduce"]("world", 6 << 20)
     call("cudaMemcpyAsync", 0, 0, 4, 2, 0)
-    time.sleep(DEVICE_SECONDS)  # Eight spinning waits would leave the agent no CPU.
+    time.sleep(device_seconds)  # Eight spinning waits would leave the agent no CPU.
     call("cudaStreamSynchronize", 0)
 
 
 def train(rank, meeting):
+    signal.signal(signal.SIGUSR1, slow_down)
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(8)))
     if meeting:
         call("cudaSetDevice", rank)
@@ -50,7 +58,7 @@ def train(rank, meeting):
     for step, size in enumerate(loader):
         optimizer.zero_grad()
         model(torch.ones(size, 16)).square().mean().backward()
-        use_gpu() if meeting else time.sleep(DEVICE_SECONDS)
+        use_gpu() if meeting else time.sleep(device_seconds)
         optimizer.step()
         if step == 0:
             os.write(1, b"%d\n" % os.getpid())

@@ -1,5 +1,6 @@
 """One node of a cluster: a pod of eight ranks, and `gpusleuth agent` as the chart runs it."""
 
+import itertools
 import json
 import uuid
 from contextlib import ExitStack, contextmanager
@@ -88,8 +89,13 @@ class Node:
         )
         return self._stack.enter_context(agent)
 
-    def start_job(self):
-        """Returns once every rank has made a step."""
+    def start_others(self, count):
+        """Processes that sleep, as most of a node's do."""
+        script = f"for _ in $(seq {count}); do sleep infinity & done; echo ready; wait"
+        self._stack.enter_context(child("sh", "-c", script)).hear()
+
+    def start_job(self, ranks=8):
+        """Returns their pids, once every rank has made a step."""
         pod = Pod("llama-worker-0", str(uuid.uuid4()), _NAME)
         self.namespace = self._cluster.new_namespace()
         namespace, client = self.namespace.name, self._cluster.client
@@ -100,13 +106,22 @@ class Node:
         self._stack.callback(client.request, "DELETE", MONITORED_NODES.path(name=_NAME))
         container = self._stack.enter_context(container_cgroup(systemd_cgroup(pod.uid)))
         container.limit_cpu(64)
-        container.limit_memory(8 << 30)
+        container.limit_memory(ranks << 30)
+        # A virtual machine holds too few contexts for them all, and two cores too few steps.
+        launchers = [self._launch(container, ranks / 80) for _ in range(ranks // 8)]
+        pids = [int(launcher.hear()) for launcher in launchers for _ in range(8)]
+        for gpu, pid in zip(itertools.cycle(self.hardware.gpus if self.hardware else ()), pids):
+            gpu.run(pid, utilization=95 * 8 // ranks)
+        return pids
+
+    def _launch(self, container, step_seconds):
         libraries = (libcuda(), libcudart(), libnccl()) if self.hardware else ()
         devices = self.hardware and self._stack.enter_context(Machine(nodes=1, gpus_per_node=8))
         launcher = child(
             *(*container.prefix, *self._network.prefix, job_python()),
             *(Path(__file__).with_name("eight_ranks.py"), *libraries),
             env={
+                "STEP_SECONDS": str(step_seconds),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": "29500",
                 "GLOO_SOCKET_IFNAME": "lo",
@@ -114,7 +129,4 @@ class Node:
                 **(devices.driver_environment() if devices else {}),
             },
         )
-        launcher = self._stack.enter_context(launcher)
-        pids = [int(launcher.hear()) for _ in range(8)]
-        for gpu, pid in zip(self.hardware.gpus if self.hardware else (), pids, strict=False):
-            gpu.run(pid, utilization=95)
+        return self._stack.enter_context(launcher)

@@ -1,5 +1,6 @@
 """The agent's loop: twice a second, find the processes, ask each collector, make the batches."""
 
+import gc
 import itertools
 import logging
 import resource
@@ -15,17 +16,18 @@ from typing import Self
 from gpusleuth_agent.discovery import procfs
 from gpusleuth_agent.discovery.processes import Process
 from gpusleuth_agent.discovery.targets import Targets
+from gpusleuth_agent.runtime.catalog import collector_modules
 from gpusleuth_agent.runtime.health import State, Unavailable
 from gpusleuth_agent.runtime.idle_faults import IdleFaults
 from gpusleuth_agent.runtime.needs import needed_by
 from gpusleuth_agent.runtime.node import Node, Settings
-from gpusleuth_agent.runtime.supervision import COLLECTORS, Supervised
+from gpusleuth_agent.runtime.supervision import Supervised
 from gpusleuth_agent.runtime.tracepoint_costs import TracepointCosts
 from gpusleuth_agent.runtime.window import Window
+from gpusleuth_agent.uprobes.schedule import Schedule
 from gpusleuth_core.batches import SECOND_NS, TICK_NS, CollectorStatus, FeatureBatch, JobId
 from gpusleuth_core.errors import BadInput
 from gpusleuth_core.heap import give_back
-from gpusleuth_core.plugins import names_in
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +46,19 @@ def _prepare_process() -> None:
     # The loop gives up the GIL at each system call, and a thread that is busy with a pod's files
     # would keep it for 5 ms each time.
     sys.setswitchinterval(0.0005)
+    # A window makes thousands of objects, which are freed with it and need no collection.
+    gc.set_threshold(10_000)
 
 
 class Agent:
     def __init__(self, settings: Settings, targets: Targets) -> None:
-        names = names_in(COLLECTORS)
+        names = collector_modules()
         for switch in sorted(settings.disabled):
             if switch.partition(".")[0] not in names:
                 raise BadInput(f"No collector is named {switch!r}; choose from {', '.join(names)}.")
         with ExitStack() as resources:
             self.node = Node(settings, targets, resources)
-            self.collectors = [Supervised(name, self.node, resources) for name in names]
+            self.collectors = [Supervised(*each, self.node, resources) for each in names.items()]
             self._costs = TracepointCosts(self.collectors)
             resources.callback(self._costs.close)
             with suppress(Unavailable):
@@ -63,6 +67,7 @@ class Agent:
                 self._check_group_switches(settings.disabled)
             self._resources = resources.pop_all()
         self._idle_faults = IdleFaults(settings.namespace, settings.node_name)
+        self._schedule = Schedule()
         self._run = secrets.token_hex(8)
         self._sequence = itertools.count(1)
         self._windows = itertools.count()
@@ -114,7 +119,9 @@ class Agent:
         # Before collecting, so that whatever is found gone has left its last events to collect.
         self._find_processes()
         self._tell_collectors("collect", window)
+        self.node.sampler.supervise()
         self._disown_reused_pids(window)
+        self._schedule_probes(window)
         if jobs:
             self._costs.update()
         else:
@@ -130,6 +137,12 @@ class Agent:
             batch.blind.extend(self._blind_for(JobId.of(batch), window))
         self._follow_processes()
         return batches
+
+    def _schedule_probes(self, window: Window) -> None:
+        steps = {rank: window.rank(rank).steps for rank in window.ranks}
+        with suppress(Unavailable):
+            now = window.end_ns / SECOND_NS
+            self.node.uprobes.rest(self._schedule.resting(steps, now, time.time()))
 
     def _blind_for(self, job: JobId, window: Window) -> Iterator[CollectorStatus]:
         ranks = [rank for rank in window.ranks if rank.job == job]
