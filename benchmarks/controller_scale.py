@@ -68,7 +68,8 @@ def figures_of(run):
         "nodesPerCoreWithFaults": round(WINDOW * 1e6 / faulty["controller"]),
         "microsecondsPerBatch": healthy,
         "batchBytes": round(per_batch("ingest_bytes_total")),
-        "redisLogBytesPerSecond": round(per_batch("logged") * _LOGGING_NODES / WINDOW),
+        "redisLogBytesPerSecond": round(per_batch("logged", run.healthy) * _LOGGING_NODES / WINDOW),
+        "redisLogBytesPerSecondWithFaults": round(per_batch("logged") * _LOGGING_NODES / WINDOW),
         "nodeBytesPerSecond": round(per_batch("traffic") / WINDOW),
         "controllerBytesPerRank": round(run.controller_bytes / run.nodes / RANKS_PER_NODE),
         "redisBytesPerRank": round(run.redis_bytes / run.nodes / RANKS_PER_NODE),
@@ -123,7 +124,8 @@ def report(run):
     print(
         f"  batches of {figures['batchBytes']} B; {figures['nodeBytesPerSecond'] / 1e3:.2f} kB/s a "
         f"node; Redis would log {figures['redisLogBytesPerSecond'] / 1e6:.2f} MB/s at "
-        f"{_LOGGING_NODES} nodes\n"
+        f"{_LOGGING_NODES} nodes, and {figures['redisLogBytesPerSecondWithFaults'] / 1e6:.2f} "
+        "over the whole run\n"
         f"  memory: {run.idle_bytes / 1e6:.0f} MB + {figures['controllerBytesPerRank'] / 1e3:.0f} "
         f"kB a rank; Redis {figures['redisBytesPerRank'] / 1e3:.0f} kB a rank\n"
         f"  p99: acknowledged in {run.wait:.2f} s; from stored to diagnosed "

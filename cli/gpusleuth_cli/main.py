@@ -1,25 +1,18 @@
-"""Gathers the commands, and turns every failure into a sentence and an exit status."""
+"""Gathers the commands."""
 
-import errno
-import logging
 import os
 import sys
-from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from gpusleuth_cli import streams
 from gpusleuth_cli.arguments import as_kubectl_reads
 from gpusleuth_cli.options import is_plugin
-from gpusleuth_core.errors import BadInput, SleuthError
+from gpusleuth_cli.process import run_and_exit, start_logging
 from gpusleuth_core.plugins import names_in
 
-log = logging.getLogger(__name__)
-
 _COMMANDS = "gpusleuth_cli.commands"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_FOR_KUBECTL = {"agent", "controller", "demo", "operator", "run", "watch"}
 
 
@@ -43,12 +36,7 @@ def _common_options(
     ] = False,
 ) -> None:
     """Says which rank of a GPU job is slow, on which node, and why."""
-    logging.basicConfig(format="gpusleuth: %(message)s", level=logging.WARNING)
-    # Only our own loggers: the Kubernetes client would log whole objects, with their secrets.
-    for component in ("agent", "cli", "controller", "core", "operator"):
-        logging.getLogger(f"gpusleuth_{component}").setLevel(
-            logging.DEBUG if verbose else logging.INFO
-        )
+    start_logging(verbose=verbose)
 
 
 def build_app(*, offers_completion: bool = True, first_word: str = "") -> typer.Typer:
@@ -75,37 +63,12 @@ def build_app(*, offers_completion: bool = True, first_word: str = "") -> typer.
 
 
 def main() -> None:
-    streams.tolerate_any_locale()
-    status, complaint = _run()
-    if (error := streams.flush(sys.stdout)) and not status:
-        status, complaint = 1, _about_output(error)
-    if complaint:
-        with suppress(OSError):
-            print(f"gpusleuth: {complaint}", file=sys.stderr)
-    streams.flush(sys.stderr)
-    sys.exit(status)
+    run_and_exit(_dispatch)
 
 
-def _about_output(error: OSError) -> str:
-    """Nothing where the reader has left, as `head` does."""
-    return "" if error.errno == errno.EPIPE else f"Cannot write the output: {error.strerror}."
-
-
-def _run() -> tuple[int | str | None, str]:
-    try:
-        name = "kubectl gpusleuth" if is_plugin() else None
-        words = as_kubectl_reads(sys.argv[1:])
-        # kubectl's own completion covers its plugins.
-        app = build_app(offers_completion=not is_plugin(), first_word=words[0] if words else "")
-        app(args=words, prog_name=name)
-    except SystemExit as ending:
-        return ending.code, ""
-    except SleuthError as error:
-        return 2 if isinstance(error, BadInput) else 1, str(error)
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
-            return 1, _about_output(error)
-        log.debug("Unexpected failure", exc_info=True)
-        advice = "run again with --verbose and report the traceback"
-        return 1, f"Unexpected failure ({error!r}); {advice}."
-    return 0, ""
+def _dispatch() -> None:
+    name = "kubectl gpusleuth" if is_plugin() else None
+    words = as_kubectl_reads(sys.argv[1:])
+    # kubectl's own completion covers its plugins.
+    app = build_app(offers_completion=not is_plugin(), first_word=words[0] if words else "")
+    app(args=words, prog_name=name)

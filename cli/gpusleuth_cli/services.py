@@ -1,4 +1,4 @@
-"""What the three long-running commands share."""
+"""What the three long-running commands share. The agent runs it without Typer."""
 
 import logging
 import os
@@ -6,11 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from gpusleuth_cli.options import setting
 from gpusleuth_core.errors import BadInput, SleuthError
 from gpusleuth_core.threads import stop_on_signals
 from gpusleuth_core.transport import DEFAULT_HTTP_PORT, address
@@ -24,17 +21,6 @@ log = logging.getLogger(__name__)
 class Logs(StrEnum):
     TEXT = "text"
     JSON = "json"
-
-
-Http = Annotated[
-    str,
-    setting(
-        "--http", "HOST:PORT", "Serve /healthz, /readyz and /metrics here. By default, nowhere."
-    ),
-]
-LogFormat = Annotated[
-    Logs, setting("--log-format", None, "json logs one object a line.", case_sensitive=False)
-]
 
 
 def prepare_service() -> threading.Event:
@@ -72,7 +58,7 @@ def _logging_failure() -> Iterator[None]:
         yield
     except SleuthError as error:
         log.error("%s", error)
-        raise typer.Exit(2 if isinstance(error, BadInput) else 1) from error
+        raise SystemExit(2 if isinstance(error, BadInput) else 1) from error
     except Exception as error:
         log.exception("Unexpected failure (%r); please report it.", error)
-        raise typer.Exit(1) from error
+        raise SystemExit(1) from error

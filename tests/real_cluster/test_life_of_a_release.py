@@ -172,7 +172,7 @@ def test_only_the_agent_runs_as_root():
         (found[1] or "redis", user)
         for node in GUESTS
         for _, user, command in processes(node)
-        if (found := re.search(r"bin/gpusleuth (\w+)|valkey-server", command))
+        if (found := re.search(r"(?:bin/gpusleuth |_cli\.)([a-z]+)|valkey-server", command))
     }
     others = {(name, "65532") for name in ("controller", "operator", "redis")}
     assert users == {("agent", "root"), *others}

@@ -1,12 +1,11 @@
-import socket
 from pathlib import Path
 from typing import Annotated
 
+from gpusleuth_cli.agent_process import Options, become_agent
 from gpusleuth_cli.options import Disable, HostRoot, setting, switches
-from gpusleuth_cli.services import Http, LogFormat, Logs, running_service
-from gpusleuth_core.errors import BadInput
-from gpusleuth_core.kube.names import is_dns_label
-from gpusleuth_core.transport import DEFAULT_ADDRESS, TOKEN_AUDIENCE, address
+from gpusleuth_cli.service_options import Http, LogFormat
+from gpusleuth_cli.services import Logs
+from gpusleuth_core.transport import DEFAULT_ADDRESS, TOKEN_AUDIENCE
 
 
 def command(
@@ -38,16 +37,17 @@ def command(
     log_format: LogFormat = Logs.TEXT,
 ) -> None:
     """Run a node's agent, which measures the monitored pods on that node."""
-    with running_service("agent", http, log_format) as (stop, vitals):
-        target = address(controller)
-        from gpusleuth_agent.cluster.credentials import Credentials
-        from gpusleuth_agent.cluster.service import serve
-        from gpusleuth_agent.runtime.node import Settings
-
-        credentials = Credentials(tls_ca, token_file, tls_server_name.strip())
-        # The kubelet, too, names a node after its host in lower case.
-        node = (node_name.strip() or socket.gethostname()).lower()
-        if (home := namespace.strip()) and not is_dns_label(home):
-            raise BadInput(f"--namespace is {home[:80]!r}, which is no namespace's name.")
-        settings = Settings(node, switches(disable), host_root, driver_root.strip(), home)
-        serve(settings, target, stop, credentials=credentials, vitals=vitals)
+    options = Options(
+        node_name=node_name,
+        controller=controller,
+        disabled=sorted(switches(disable)),
+        host_root=str(host_root),
+        driver_root=driver_root,
+        namespace=namespace,
+        tls_ca=str(tls_ca or ""),
+        tls_server_name=tls_server_name,
+        token_file=str(token_file or ""),
+        http=http,
+        log_format=log_format,
+    )
+    become_agent(options)

@@ -3,7 +3,8 @@ from pathlib import Path
 from typing import Annotated
 
 from gpusleuth_cli.options import setting
-from gpusleuth_cli.services import Http, LogFormat, Logs, running_service
+from gpusleuth_cli.service_options import Http, LogFormat
+from gpusleuth_cli.services import Logs, running_service
 from gpusleuth_core.transport import DEFAULT_ADDRESS, address
 
 
