@@ -23,7 +23,7 @@ def _paces(latest: Part, stepped: Sequence[Part]) -> Iterator[RankPace]:
         longest = _LATELY_STEPS * sums.period / (sums.steps or 1)
         if sums.steps > 0 and latest.end - last.end <= max(_LATELY_SECONDS, longest):
             times = sums.own + sums.wait, sums.data, sums.forward, sums.backward, sums.wait
-            per_step = (seconds / sums.steps for seconds in (*times, sums.optimizer))
+            per_step = (float(f"{each / sums.steps:.3g}") for each in (*times, sums.optimizer))
             yield RankPace(member.rank, member.pod, latest.node, *per_step)
 
 

@@ -354,8 +354,10 @@ class JobSession:
         is_long_silent = self._silence > _SPARED_SECONDS
         # Minutes of a backlog come within seconds, and none of that is spared.
         last_words = max(min(self._clock, self._arrived_at) - _LAST_WORDS_SECONDS, self._backlog_at)
+        # A healthy job's baseline stays in the stream, or each save would write it again.
+        baseline_from = max(healthy_at - 2 * _BATCH_AGE_SECONDS, now - 2 * RECALLED_SECONDS)
         legacy = Legacy(
-            min(now - RECALLED_SECONDS, inf if is_long_silent else last_words),
+            min(now - RECALLED_SECONDS, baseline_from, inf if is_long_silent else last_words),
             needed_from,
             diagnoser.has_stopped,
             self.cursor,
