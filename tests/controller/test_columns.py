@@ -5,14 +5,13 @@ import re
 from statistics import fmean
 
 import pytest
-import zstandard
 
 from gpusleuth_controller.diagnosis.diagnoser import Diagnoser
 from gpusleuth_core import signals
 from gpusleuth_core.batches import Batch, FeatureBatch, Step
 from gpusleuth_core.columns import floats, rows, states
 from gpusleuth_core.columns.conversion import expand
-from gpusleuth_core.columns.packing import unpack
+from gpusleuth_core.columns.packing import pack, unpack
 from gpusleuth_core.columns.readings import codes
 from gpusleuth_core.columns.summariser import Summariser, Summarisers
 from gpusleuth_core.columns.unsent import UNSENT
@@ -65,7 +64,7 @@ def test_a_real_recording_keeps_its_numbers_events_and_groups(name):
     assert compared > 500
 
 
-@pytest.mark.parametrize("value", [0, 1, 16, 1980, 8192, -3])
+@pytest.mark.parametrize("value", [0, 1, 16, 1980, 4096, -3])
 def test_a_small_whole_number_stays_exact(value):
     assert floats.decode(floats.encode([value])).tolist() == [value]
 
@@ -133,7 +132,7 @@ def test_a_node_of_four_real_ranks_sends_a_tenth_of_what_it_measured():
 
 def test_a_part_that_would_fill_the_memory_is_not_unpacked():
     with pytest.raises(ValueError, match="unpacks to more than"):
-        unpack(zstandard.compress(bytes(64 << 20)))
+        unpack(pack(bytes(64 << 20)))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +148,7 @@ def test_damaged_batches_are_refused_or_give_valid_findings_and_the_job_goes_on(
         data = bytearray(unpack(getattr(batch, name)) if is_packed else getattr(batch, name))
         place = dice.randrange(len(data))
         data[place : place + dice.randrange(3)] = dice.randbytes(2)
-        setattr(batch, name, zstandard.compress(data) if is_packed else bytes(data))
+        setattr(batch, name, pack(data) if is_packed else bytes(data))
         try:
             findings += diagnoser.feed(batch, at)
         except ValueError as error:

@@ -6,7 +6,8 @@ import zstandard
 
 from gpusleuth_core.transport import BATCH_BYTES_LIMIT
 
-_LEVEL = 4
+_LEVEL = 6
+_MAGIC = zstandard.FRAME_HEADER  # Left out, since five parts would each repeat it.
 _LARGEST = 4 * BATCH_BYTES_LIMIT
 
 
@@ -22,14 +23,17 @@ _contexts = _Contexts()
 
 
 def pack(data: bytes) -> bytes:
-    return _contexts.compress(data) if data else b""
+    return _contexts.compress(data).removeprefix(_MAGIC) if data else b""
 
 
-def unpack(frame: bytes) -> bytes:
+def unpack(part: bytes) -> bytes:
     """Raises ValueError."""
+    if not part:
+        return b""
+    frame = _MAGIC + part
     try:
-        if frame and not 0 <= zstandard.frame_content_size(frame) <= _LARGEST:
+        if not 0 <= zstandard.frame_content_size(frame) <= _LARGEST:
             raise ValueError(f"a part of a batch unpacks to more than {_LARGEST} bytes")
-        return _contexts.decompress(frame) if frame else b""
+        return _contexts.decompress(frame)
     except zstandard.ZstdError as error:
         raise ValueError(f"a part of a batch is damaged: {error}") from error
