@@ -356,8 +356,10 @@ class JobSession:
         last_words = max(min(self._clock, self._arrived_at) - _LAST_WORDS_SECONDS, self._backlog_at)
         # A healthy job's baseline stays in the stream, or each save would write it again.
         baseline_from = max(healthy_at - 2 * _BATCH_AGE_SECONDS, now - 2 * RECALLED_SECONDS)
+        is_routine = not self._silence and self._backlog_at < baseline_from
+        recalled_from = min(now - RECALLED_SECONDS, baseline_from if is_routine else inf)
         legacy = Legacy(
-            min(now - RECALLED_SECONDS, baseline_from, inf if is_long_silent else last_words),
+            min(recalled_from, inf if is_long_silent else last_words),
             needed_from,
             diagnoser.has_stopped,
             self.cursor,
