@@ -118,6 +118,14 @@ def test_a_row_adds_up_to_the_steps_that_train():
     assert row.own + row.wait == pytest.approx(row.period, 2e-3)
 
 
+def test_more_steps_than_can_be_counted_cost_only_the_oldest():
+    window = first_window(SimulatedJob(ranks=2))
+    window.ranks[0].steps.extend([window.ranks[0].steps[0]] * 2049)
+    batch = Summariser().summarise(window)
+    counts = [len(rank.steps) for rank in expand(batch).ranks]
+    assert (counts, batch.skipped) == ([2048, 4], len(window.ranks[0].steps) - 2048)
+
+
 def test_a_window_with_no_rank_is_a_batch_too():
     batch = Summariser().summarise(FeatureBatch(node="n", start_ns=1, end_ns=2, idle_pids=[7]))
     assert Diagnoser(JOB).feed(batch, 1.0) == []

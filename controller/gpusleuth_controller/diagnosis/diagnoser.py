@@ -294,9 +294,9 @@ class Diagnoser:
         return published + self._to_publish(state.muting.outdated(self._active(), self._muted), now)
 
     def _needed(self) -> tuple[float, Callable[[], Spans]]:
-        spans = [cohort.spans_needed(0) for cohort in self._state.cohorts.values()]
-        seconds = max([HISTORY_SECONDS, *(-recent[0] for recent, *_ in spans)])
-        return seconds, lambda: [span for _, *older in spans for span in older]
+        cohorts = sorted(self._state.cohorts.values(), key=lambda cohort: not cohort.incident)
+        seconds = max((cohort.seconds_needed for cohort in cohorts), default=HISTORY_SECONDS)
+        return seconds, lambda: [span for cohort in cohorts for span in cohort.spans_needed()]
 
     def look_for_loss(self, now: float) -> list[Finding]:
         """Lets no time pass, for a silent job whose agents' backlog may yet come."""

@@ -101,6 +101,7 @@ FLAPPING_SECONDS, RELAPSE_SECONDS = 180.0, 60.0
 OTHER_WORK_SECONDS = 5.0  # Of another kind of step, after which a slowdown is out of sight.
 EVALUATION_SECONDS = 120.0  # But training comes back after an evaluation, as slow as it was.
 HISTORY_SECONDS, HISTORY_STEPS = 20.0, 15  # The furthest back that any cause looks.
+BASELINE_SECONDS, BASELINE_STEPS = 60.0, 4  # Of a baseline's signals: more would add little.
 SAMPLING_GAP_SECONDS = 1.5  # Between the stretches in which a very fast job is measured.
 
 # Locating

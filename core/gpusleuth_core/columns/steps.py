@@ -13,6 +13,7 @@ from gpusleuth_core.columns.packing import pack, unpack
 from gpusleuth_core.columns.rows import Row
 from gpusleuth_core.columns.states import KINDS
 
+MOST_STEPS = 2048  # Of a rank in a window: a larger count would be rounded.
 _LONGEST_SECONDS = 1e7
 _PHASES = "data", "forward", "backward", "optimizer", "communication_wait", "handling"
 _TIMES = attrgetter("duration_ns", *(f"{phase}_ns" for phase in _PHASES))

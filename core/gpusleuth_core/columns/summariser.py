@@ -46,7 +46,7 @@ class _RankMemory:
     def __init__(self, since: float) -> None:
         self.indicators = Indicators(since)
         self._estimates: dict[str, tuple[float, float]] = {}
-        self._open: set[tuple[str, int]] = set()
+        self._open: dict[tuple[str, int], None] = {}
         self._completed: int | None = None
         self.has_aborted = False
 
@@ -75,9 +75,11 @@ class _RankMemory:
             place, is_open = (call.communicator, call.sequence), not call.HasField("waited_ns")
             if is_open or call.error or place in self._open:
                 kept.add(index)
-                self._open.discard(place)
-                if is_open and len(self._open) < _MOST_OPEN:
-                    self._open.add(place)
+                self._open.pop(place, None)
+                if is_open:
+                    self._open[place] = None
+                if len(self._open) > _MOST_OPEN:  # The end of the oldest was missed.
+                    del self._open[next(iter(self._open))]
             else:
                 last[call.backend, call.communicator, call.operation, call.bytes] = index
         return [calls[index] for index in sorted(kept.union(last.values()))]
@@ -164,6 +166,7 @@ class Summariser:
 
     def _steps(self, rank: Rank, end_ns: int) -> list[StepTimes]:
         sound = [StepTimes.of(s, end_ns) for s in rank.steps[:] if is_possible_step(s, end_ns)]
+        del sound[: -steps.MOST_STEPS]
         self._skipped += len(rank.steps) - len(sound)
         return sound
 

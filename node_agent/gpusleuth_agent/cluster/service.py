@@ -64,7 +64,10 @@ def serve(
             jobs = [JobId.of(batch) for batch in batches]
             summarisers = {job: summarisers.get(job) or Summariser() for job in jobs}
             for job, batch in zip(jobs, batches, strict=True):
-                uplink.send(summarisers[job].summarise(batch))
+                try:
+                    uplink.send(summarisers[job].summarise(batch))
+                except Exception:  # One job's window must not end the watch on the others.
+                    log.exception("A window of %s/%s is lost.", job.namespace, job.name)
             devices.note(batches)
             pods.kernel_pids = uplink.take_kernel_pids()
             agent.node.stack_requests = uplink.take_stack_requests()

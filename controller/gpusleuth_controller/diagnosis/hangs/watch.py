@@ -183,7 +183,7 @@ class HangWatch(msgspec.Struct):
         if silence < _SHORTEST_SILENCE and not has_exit:
             return []
         shortest = _shortest_hang(period, ranks)
-        is_new = all(latest - rank.frames[0].start < _SHORTEST_WATCH for rank in ranks)
+        is_new = latest - min(rank.heard_since for rank in ranks) < _SHORTEST_WATCH
         is_starting = shortest == _SILENCE_IN_A_START_UP and not (self.finding or has_exit)
         if (silence < shortest - is_starting * _PAUSE_IN_A_START_UP or is_new) and not has_exit:
             return []

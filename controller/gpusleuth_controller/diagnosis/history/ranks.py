@@ -123,12 +123,13 @@ class RankHistory:
     __slots__ = (
         *("_frames", "_version", "communicates", "first_heard_at", "followed_since", "has_stepped"),
         *("home", "is_stage", "known_progress", "node", "pid", "position", "unheard"),
+        "heard_since",
     )
 
     def __init__(self, home: Node, position: int, since: float, now: float) -> None:
         self.move(home, position)
         self.node, self.pid, self.first_heard_at = home.name, self.member.pid, now
-        self.has_stepped = self.communicates = False
+        self.heard_since, self.has_stepped, self.communicates = since, False, False
         self.is_stage = False  # Of a pipeline, so its work need not be like its peers'.
         self.followed_since = math.inf  # Its first step since it was last unheard.
         self.unheard = 0.0, since  # Covers the gaps since it last stepped.
@@ -275,8 +276,8 @@ class Ranks(list[RankHistory]):
     def lacks_some(self, at: float) -> bool:
         return self[0].communicates and self.heard(at) < self[0].member.world_size
 
-    def excerpt(self, spans: Spans, most: int | None = None) -> Excerpt:
-        return self[0].home.history.excerpt(self.columns, spans, most)
+    def excerpt(self, spans: Spans, seconds: float = math.inf) -> Excerpt:
+        return self[0].home.history.excerpt(self.columns, spans, seconds)
 
 
 def gpus_of(ranks: Sequence[RankHistory]) -> int:

@@ -6,7 +6,8 @@ that comes late goes into its own window. Only the last seconds and the baseline
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from math import inf
+from itertools import islice
+from math import ceil, floor, inf
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ Floats = NDArray[np.float32]
 Spans = Sequence[tuple[float, float]]
 
 WINDOW_SECONDS = 0.5
-_MOST_OLDER = 400  # Windows of baselines. Each of a server's replicas has its own.
+_MOST_OLDER = 1200  # Windows of baselines. Each of a server's replicas has its own.
 _COLUMN_KEPT_SECONDS = 600.0  # For a rank that comes back.
 _EXTRA = {"seconds": len(COLUMN), "kind": len(COLUMN) + 1}
 _FEATURES = COLUMN | _EXTRA
@@ -73,6 +74,13 @@ class _Window:
         arrays.ends[columns] = ends
 
 
+def within(times: NDArray[np.floating], spans: Spans) -> NDArray[np.bool_]:
+    inside = np.zeros(times.shape, bool)
+    for start, end in spans:
+        inside |= (start <= times) & (times <= end)
+    return inside
+
+
 class Excerpt:
     """Some ranks over some time, as arrays of [window, rank]."""
 
@@ -88,13 +96,13 @@ class Excerpt:
         return stacked
 
     @cached_property
+    def ends(self) -> NDArray[np.floating]:
+        return self._stacked([each.ends for each in self._arrays], np.float64)
+
+    @cached_property
     def is_inside(self) -> NDArray[np.bool_]:
         """Whether the rank has a frame there that ends within one of the spans."""
-        ends = self._stacked([each.ends for each in self._arrays], np.float64)
-        inside = np.zeros(ends.shape, bool)
-        for start, end in self._spans:
-            inside |= (start <= ends) & (ends <= end)
-        return inside
+        return within(self.ends, self._spans)
 
     def __getitem__(self, feature: str) -> Floats:
         row = _FEATURES[feature]
@@ -160,16 +168,19 @@ class History:
                 del window.parts[node]
                 window.forget_arrays()
 
+    def _slots_of(self, start: float, end: float) -> list[int]:
+        first, last = start / WINDOW_SECONDS - 2, end / WINDOW_SECONDS + 1
+        if last - first < len(self._windows):
+            return [slot for slot in range(ceil(first), floor(last) + 1) if slot in self._windows]
+        return [slot for slot in self._windows if first <= slot <= last]
+
     def _slots(self, spans: Spans) -> list[int]:
-        edges = [(a / WINDOW_SECONDS - 2, b / WINDOW_SECONDS + 1) for a, b in spans]
-        return sorted({slot for a, b in edges for slot in self._windows if a <= slot <= b})
+        return sorted({slot for span in spans for slot in self._slots_of(*span)})
 
     def parts(self, spans: Spans) -> Iterator[Part]:
-        """Those that overlap the spans, by window."""
-        for slot in self._slots([(start, end + 1) for start, end in spans]):
-            for part in self._windows[slot].parts.values():
-                if any(part.end > start and part.start < end for start, end in spans):
-                    yield part
+        """Those of the windows in and around the spans, in order."""
+        for slot in self._slots(spans):
+            yield from self._windows[slot].parts.values()
 
     def frames(self, node: str, pid: int, until: float = inf) -> list[Frame]:
         parts = (self._windows[slot].parts.get(node) for slot in sorted(self._windows))
@@ -180,13 +191,10 @@ class History:
             if (position := part.roster.positions.get(pid)) is not None
         ]
 
-    def excerpt(self, columns: Indices, spans: Spans, most: int | None = None) -> Excerpt:
-        """With `most`, only so many of the latest windows, unless they hold too few steps."""
+    def excerpt(self, columns: Indices, spans: Spans, seconds: float = inf) -> Excerpt:
+        """Of the spans, only about so many of the latest seconds."""
         slots = self._slots(spans)
-        if most and len(slots) > most:
-            parts = (self._windows[slot].parts.values() for slot in slots)
-            stepped = [n for n, some in enumerate(parts) if any(p.states.stepped for p in some)]
-            slots = slots[min([len(slots) - most, *stepped[-3:]]) :]
+        slots = slots[-ceil(min(seconds / WINDOW_SECONDS, len(slots))) :]
         return Excerpt([self._windows[slot].arrays(self._width) for slot in slots], columns, spans)
 
     def prepare(self, until: float) -> None:
@@ -195,23 +203,24 @@ class History:
             self._windows[slot].arrays(self._width)
 
     def keep(self, recent: float, older: Callable[[], Spans], now: float) -> None:
-        """What is since `recent`, and in the `older` spans."""
+        """What is since `recent`, and in the `older` spans, of which the first matter most."""
         first = _slot(recent) - 1
         if stale := [slot for slot in self._windows if slot < first]:
-            wanted = [slot for slot in self._slots(older()) if slot < first][-_MOST_OLDER:]
-            for slot in set(stale).difference(wanted):
+            wanted = dict.fromkeys(
+                s for span in older() for s in self._slots_of(*span) if s < first
+            )
+            for slot in set(stale).difference(islice(wanted, _MOST_OLDER)):
                 del self._windows[slot]
             self.version += 1
         if gone := [key for key, at in self._left_at.items() if now - at > _COLUMN_KEPT_SECONDS]:
-            self._free_columns(gone)
+            self._free_columns(gone, now)
 
-    def _free_columns(self, keys: list[tuple[str, int]]) -> None:
-        for key in keys:
-            del self._left_at[key]
-        self._free += [self._columns.pop(key) for key in keys]
-        gone = set(keys)
-        for window in self._windows.values():
-            for node in {node for node, _ in keys} & window.parts.keys():
-                if any((node, pid) in gone for pid in window.parts[node].roster.positions):
-                    del window.parts[node]
-                    window.forget_arrays()
+    def _free_columns(self, keys: list[tuple[str, int]], now: float) -> None:
+        """But not one that a neighbour's baseline still lists."""
+        for node, pid in keys:
+            parts = (window.parts.get(node) for window in self._windows.values())
+            if any(part and pid in part.roster.positions for part in parts):
+                self._left_at[node, pid] = now
+            else:
+                del self._left_at[node, pid]
+                self._free.append(self._columns.pop((node, pid)))

@@ -6,7 +6,7 @@ cohort of its own.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -114,18 +114,22 @@ class Cohort(msgspec.Struct):
         for detector in () if self.incident else self.detectors.values():
             detector.recent = []
 
-    def spans_needed(self, now: float) -> list[tuple[float, float]]:
-        """Which of its ranks' frames may still be asked for."""
-        detectors = self.detectors.values()
-        steps = [sample.period for detector in detectors for sample in detector.recent[-3:]]
-        references = [r for d in detectors if d.is_ready for r in (d.usual, d.best)]
-        references += [self.incident.reference] if self.incident else []
-        references += [each.earlier for each in references if each.earlier]
-        history = max(thresholds.HISTORY_SECONDS, thresholds.HISTORY_STEPS * max(steps, default=0))
-        return [
-            (now - history, now),
-            *(s for r in references for s in r.spans or [(r.start, r.end)]),
-        ]
+    @property
+    def seconds_needed(self) -> float:
+        """Of the latest history. A server's wait for requests does not count."""
+        paces = [sample.pace for each in self.detectors.values() for sample in each.recent[-3:]]
+        return max(thresholds.HISTORY_SECONDS, thresholds.HISTORY_STEPS * max(paces, default=0))
+
+    def spans_needed(self) -> Iterator[tuple[float, float]]:
+        """Of its baselines, the incident's first. A few long steps of each are enough."""
+        references = [self.incident.reference] if self.incident else []
+        references += [r for d in self.detectors.values() if d.is_ready for r in (d.usual, d.best)]
+        for each in (*references, *(each.earlier for each in references if each.earlier)):
+            since = each.end - max(
+                thresholds.BASELINE_SECONDS, thresholds.BASELINE_STEPS * each.pace
+            )
+            spans = each.spans or [(each.start, each.end)]
+            yield from ((max(start, since), end) for start, end in reversed(spans) if end > since)
 
     def _status(self, verdict: Verdict, ranks: Ranks) -> Status:
         slowdown = verdict.context.slowdown

@@ -28,7 +28,7 @@ from gpusleuth_core.signals import Signal, gpu, nccl, steps
 _LONGEST_LOOK = 6.0
 _FEWEST_HEALTHY = 4
 _BREAK, _WINDOWS_AVERAGED = 1.0, 4
-_MOST_WINDOWS, _MOST_MEDIANS = 48, 1024
+_ENOUGH_SECONDS, _MOST_MEDIANS = 24.0, 1024
 _Counts = NDArray[np.intp]
 
 
@@ -150,7 +150,7 @@ class Devices:
         return tuple((a + gauge.lag * (a - end > _BREAK), b) for (a, b), end in pairs)
 
     def _values(self, gauge: Gauge, spans: Spans) -> Floats:
-        return gauge.of(self.ranks.excerpt(spans, _MOST_WINDOWS))
+        return gauge.of(self.ranks.excerpt(spans, max(_ENOUGH_SECONDS, 3 * self.slowdown.pace)))
 
     def _shifts(self, gauge: Gauge, *, of_all: bool) -> Shifts | None:
         """NaN for a rank that has too few readings."""

@@ -8,46 +8,48 @@ That holds for hosts. A job on GPUs also has its `devices` compared, and they ha
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpusleuth_controller.diagnosis import thresholds
 from gpusleuth_controller.diagnosis.history.ranks import Ranks
-from gpusleuth_controller.diagnosis.history.windows import WINDOW_SECONDS, Spans
+from gpusleuth_controller.diagnosis.history.windows import WINDOW_SECONDS, Spans, within
 from gpusleuth_controller.diagnosis.slowdown.slowdowns import SIGMA_PER_DEVIATION, Reference
 
 Times = NDArray[np.floating]  # By rank, and NaN where it is not known.
 
-_ENOUGH_WINDOWS = 16
+_ENOUGH_SECONDS, _ENOUGH_STEPS = 8.0, 3.5
 
 
-def own_times(ranks: Ranks, kind: int, spans: Spans) -> Times:
+def own_times(ranks: Ranks, kind: int, spans: Spans, step: float) -> Times:
     """Seconds per step in which a rank waited neither for its peers nor for its device."""
-    # A step is reported as it ends, which for the last one of a span is in the window after.
-    reported = [(start + WINDOW_SECONDS, end + WINDOW_SECONDS) for start, end in spans]
-    excerpt = ranks.excerpt(reported, _ENOUGH_WINDOWS)
-    has_steps = excerpt["kind"] == kind
+    # A step is reported as it ends, which on one rank may be well after it does on most.
+    reported = spans[0][0], spans[-1][1] + max(2 * WINDOW_SECONDS, step / 2)
+    pauses = sum(later[0] - one[1] for one, later in pairwise(spans))
+    excerpt = ranks.excerpt([reported], max(_ENOUGH_SECONDS, _ENOUGH_STEPS * step) + pauses)
+    middles = excerpt.ends - (excerpt["first"] + excerpt["last"]) / 2
+    has_steps = (excerpt["kind"] == kind) & within(middles, spans)
     steps, period, wait = (
         excerpt[name].sum(axis=0, where=has_steps) for name in ("steps", "period", "wait")
     )
-    blocked, seconds = (
-        excerpt[name].sum(axis=0, where=excerpt.is_inside) for name in ("blocked", "seconds")
-    )
+    counts = excerpt.is_inside & within(excerpt.ends - WINDOW_SECONDS / 2, spans)
+    blocked, seconds = (excerpt[name].sum(axis=0, where=counts) for name in ("blocked", "seconds"))
     with np.errstate(all="ignore"):
-        own = np.maximum(period * (1 - blocked / seconds) - wait, 0) / steps
+        own = np.maximum(period * (1 - blocked / seconds.clip(1e-9)) - wait, 0) / steps
     return np.where(np.isfinite(own), own, np.nan)
 
 
 def usual_times(ranks: Ranks, kind: int, usual: Reference) -> Times:
-    def within(healthy: Reference) -> Times:
+    def of(healthy: Reference) -> Times:
         spans = healthy.spans or ((healthy.start, healthy.end),)
-        return ranks.remembered((kind, spans), lambda: own_times(ranks, kind, spans))
+        return ranks.remembered((kind, spans), lambda: own_times(ranks, kind, spans, healthy.pace))
 
-    times = within(usual)
+    times = of(usual)
     if usual.earlier and (is_missed := np.isnan(times)).any():
         # The same for all, or a pace that has moved would seem to have moved for one.
-        earlier = within(usual.earlier)
+        earlier = of(usual.earlier)
         return earlier if np.isfinite(earlier[is_missed]).any() else times
     return times
 

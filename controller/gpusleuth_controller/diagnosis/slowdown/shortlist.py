@@ -33,7 +33,7 @@ FEW_RANKS = 32  # Among more, some always have a trouble that delays nothing.
 _MOST_SUSPECTS = 8
 _MOST_LEADS = 16
 _RUNNERS_UP, _SAMPLED, _PEERS = 3, 4, 8
-_WINDOWS_OF_INDICATORS = 24
+_INDICATED_SECONDS = 12.0
 # With the smallest excess over the other ranks. Among many, some always have one by chance.
 _SERIES_OF_LEADS = {
     scheduler.NEIGHBOUR_DELAY: 0.06,
@@ -81,7 +81,7 @@ def shortlist(
     slowdown: Slowdown, kind: int, ranks: Ranks, blamed: Culprit | None, devices: Devices | None
 ) -> Shortlist:
     """`blamed` is the culprit of the open finding."""
-    during, peer = own_times(ranks, kind, slowdown.spans), None
+    during, peer = own_times(ranks, kind, slowdown.spans, slowdown.pace), None
     if slowdown.shape is Shape.FROM_BIRTH and not slowdown.is_held_alike:
         peer = ranks[typical := _typical(during, devices)]
         growth = during - np.nan_to_num(during[typical])
@@ -110,7 +110,7 @@ def _leads(
     ranks: Ranks, slowdown: Slowdown, kind: int, blamed: Culprit | None
 ) -> list[RankHistory]:
     span = slowdown.start + WINDOW_SECONDS, math.inf
-    indicators = ranks.excerpt([span], _WINDOWS_OF_INDICATORS)["indicator"]
+    indicators = ranks.excerpt([span], max(_INDICATED_SECONDS, 2 * slowdown.pace))["indicator"]
     strengths = np.fmax.reduce(indicators, axis=0, initial=0)
     leads = [ranks[n] for n in _largest(strengths, _MOST_LEADS) if strengths[n] >= 1]
     if blamed and blamed.node:  # In time its readings come to look usual.
