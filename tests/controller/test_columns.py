@@ -64,7 +64,7 @@ def test_a_real_recording_keeps_its_numbers_events_and_groups(name):
     assert compared > 500
 
 
-@pytest.mark.parametrize("value", [0, 1, 16, 1980, 4096, -3])
+@pytest.mark.parametrize("value", [0, 1, 16, 1980, 8192, -3])
 def test_a_small_whole_number_stays_exact(value):
     assert floats.decode(floats.encode([value])).tolist() == [value]
 

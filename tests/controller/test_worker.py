@@ -105,7 +105,7 @@ def test_a_finding_is_saved_and_announced_at_once_and_the_stream_is_trimmed(clie
         eventually(
             lambda: not client.xread({job.keys.batches: worker.held()[0].cursor}), "the rest"
         )
-    assert client.xlen(job.keys.batches) == KEPT
+    assert client.xlen(job.keys.batches) == KEPT + 2, "its new baseline begins a window earlier"
     assert not client.exists(job.keys.lease), "a worker that stops should let its jobs go"
 
 

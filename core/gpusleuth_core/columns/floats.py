@@ -1,6 +1,6 @@
 """Numbers to about four digits, in three planes of bytes, which compress to two bytes a number.
 
-They are float32s with fewer bits of mantissa. With 11, whole numbers up to 4,096 stay exact.
+They are float32s with fewer bits of mantissa. With 12, whole numbers up to 8,192 stay exact.
 """
 
 from array import array
@@ -15,7 +15,7 @@ def _keeping(bits: int) -> bytes:
     return bytes(byte >> 15 - bits << 15 - bits for byte in range(256))
 
 
-def encode(values: Iterable[float], bits: int = 11) -> bytes:
+def encode(values: Iterable[float], bits: int = 12) -> bytes:
     nudge = 1 + 2 ** -(bits + 2)  # So that dropping bits rounds to the nearest, near enough.
     data = array("f", [value * nudge for value in values]).tobytes()
     return data[3::4] + data[2::4] + data[1::4].translate(_keeping(bits))

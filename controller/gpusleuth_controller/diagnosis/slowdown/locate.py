@@ -8,7 +8,6 @@ That holds for hosts. A job on GPUs also has its `devices` compared, and they ha
 """
 
 import math
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,18 +22,21 @@ Times = NDArray[np.floating]  # By rank, and NaN where it is not known.
 _ENOUGH_SECONDS, _ENOUGH_STEPS = 8.0, 3.5
 
 
+def _later(spans: Spans, seconds: float) -> list[tuple[float, float]]:
+    return [(start + seconds, end + seconds) for start, end in spans]
+
+
 def own_times(ranks: Ranks, kind: int, spans: Spans, step: float) -> Times:
     """Seconds per step in which a rank waited neither for its peers nor for its device."""
     # A step is reported as it ends, which on one rank may be well after it does on most.
-    reported = spans[0][0], spans[-1][1] + max(2 * WINDOW_SECONDS, step / 2)
-    pauses = sum(later[0] - one[1] for one, later in pairwise(spans))
-    excerpt = ranks.excerpt([reported], max(_ENOUGH_SECONDS, _ENOUGH_STEPS * step) + pauses)
-    middles = excerpt.ends - (excerpt["first"] + excerpt["last"]) / 2
-    has_steps = (excerpt["kind"] == kind) & within(middles, spans)
+    reported = _later(spans, max(WINDOW_SECONDS, step / 2))
+    measured = _later(spans, WINDOW_SECONDS)
+    excerpt = ranks.excerpt(reported + measured, max(_ENOUGH_SECONDS, _ENOUGH_STEPS * step))
+    has_steps = (excerpt["kind"] == kind) & within(excerpt.ends, reported)
     steps, period, wait = (
         excerpt[name].sum(axis=0, where=has_steps) for name in ("steps", "period", "wait")
     )
-    counts = excerpt.is_inside & within(excerpt.ends - WINDOW_SECONDS / 2, spans)
+    counts = within(excerpt.ends, measured)
     blocked, seconds = (excerpt[name].sum(axis=0, where=counts) for name in ("blocked", "seconds"))
     with np.errstate(all="ignore"):
         own = np.maximum(period * (1 - blocked / seconds.clip(1e-9)) - wait, 0) / steps
