@@ -175,3 +175,8 @@ def test_a_successor_compares_with_the_loads_that_it_inherits():
 def test_peers_that_wait_on_one_stream_or_on_several_all_just_wait():
     shares = 0.23, 2.02, 0.27, 0.32, -2.64, -2.57, -2.62, -2.65
     assert arriving_last(Parts(np.array(shares), np.full(len(shares), 0.07))) == [1]
+
+
+def test_the_highest_of_readings_that_all_scatter_in_the_fault_is_not_the_late_one():
+    shares = 0.615, 1.052, 0.12, 0.748, 0.548, 0.433, 0.605, 0.432  # The third is the slow GPU.
+    assert arriving_last(Parts(np.array(shares), np.full(len(shares), 0.043))) == []

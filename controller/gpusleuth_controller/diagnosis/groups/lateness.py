@@ -80,8 +80,12 @@ def arriving_last(parts: Parts) -> list[int]:
     late = late[np.argsort(-shares[late], kind="stable")][:count]
     typical = np.median(falling[count:])
     noise = max(parts.noise[late[-1]], np.median(parts.noise))
+    # Readings may scatter more in a fault than they did before it.
+    scatter = SIGMA_PER_DEVIATION * np.median(abs(falling[count:] - typical))
     is_apart = lead > max(
-        thresholds.GPU_LEAD, thresholds.LEAD_DEVIATIONS * noise, falling[count] - typical
+        thresholds.GPU_LEAD,
+        thresholds.LEAD_DEVIATIONS * max(noise, scatter),
+        falling[count] - typical,
     )
     is_surely_late = (
         falling[count - 1] - thresholds.LATE_DEVIATIONS * noise >= thresholds.LATE_SHARE > typical
